@@ -229,6 +229,7 @@ class _Directory:
     """
 
     def __init__(self) -> None:
+        """Start with empty caches, by host and by address, which threads share under a lock."""
         self._lock = threading.Lock()
         self._answers: dict[str, Member | None] = {}  # by host
         self._found_at: dict[Address, list[Host]] = defaultdict(list)

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from remedis.rdb import packed
 from remedis.rdb.cursor import DumpCursor
@@ -45,6 +46,14 @@ class Value:
     size: int
     elements: int | None = 0
     largest: int | None = 0
+
+
+class _Skipped(NamedTuple):
+    """What is known of some elements that the reader has moved past."""
+
+    name_lengths: list[int]
+    value_lengths: list[int]  # empty unless they are a hash's fields
+    with_ttl: int = 0
 
 
 class DumpValueReader:
@@ -142,10 +151,10 @@ class DumpValueReader:
         except IndexError:
             raise self._cursor.damaged(f"a {entries.__name__} is damaged", start) from None
 
-    def _elements(self, kind: str, read: Callable[[int], tuple[list[int], list[int], int]]) -> Value:
+    def _elements(self, kind: str, read: Callable[[int], _Skipped]) -> Value:
         """Move past a collection that is stored element by element, and return its estimated size and its length.
 
-        `read(n)` skips n elements. It returns their lengths, those of their values, and how many have a TTL.
+        `read(n)` skips n elements.
         """
         count = self._cursor.count()
         size = 0.0
@@ -166,31 +175,31 @@ class DumpValueReader:
         size += self.model.table(count) + (750 if kind == "zset" else 80)
         return Value(kind, "skiplist" if kind == "zset" else "hashtable", int(size), count, largest)
 
-    def _members(self, gap: int) -> Callable[[int], tuple[list[int], list[int], int]]:
+    def _members(self, gap: int) -> Callable[[int], _Skipped]:
         """Return a `read` function for `_elements` that skips members, each with `gap` bytes after it for a score."""
-        return lambda number: (self._cursor.string_lengths(number, gap), [], 0)
+        return lambda number: _Skipped(self._cursor.string_lengths(number, gap), [])
 
-    def _members_with_text_scores(self, number: int) -> tuple[list[int], list[int], int]:
-        """Skip this many members of an old sorted set, and return their lengths in the form `_elements` takes."""
+    def _members_with_text_scores(self, number: int) -> _Skipped:
+        """Skip this many members of an old sorted set, whose scores are text, and return their lengths."""
         cursor = self._cursor
         names = []
         for _ in range(number):
             names.append(cursor.skip_string())
             cursor.skip(digits if (digits := cursor.byte()) < 253 else 0)  # 253 and up: NaN and the infinities
-        return names, [], 0
+        return _Skipped(names, [])
 
-    def _fields(self, number: int) -> tuple[list[int], list[int], int]:
-        """Move past a hash's fields. Return the lengths of the names and of the values, and a TTL count of 0."""
+    def _fields(self, number: int) -> _Skipped:
+        """Skip this many fields of a hash, and return the lengths of their names and values."""
         lengths = self._cursor.string_lengths(2 * number)
-        return lengths[::2], lengths[1::2], 0
+        return _Skipped(lengths[::2], lengths[1::2])
 
-    def _fields_with_ttls(self, *, after: bool) -> Callable[[int], tuple[list[int], list[int], int]]:
+    def _fields_with_ttls(self, *, after: bool) -> Callable[[int], _Skipped]:
         """Return a `read` function for `_elements` that skips hash fields that may have TTLs.
 
         With `after`, a TTL follows the value in eight bytes, as in Valkey. Redis writes it first, as a length.
         """
 
-        def read(number: int) -> tuple[list[int], list[int], int]:
+        def read(number: int) -> _Skipped:
             cursor = self._cursor
             lengths = []
             timed = 0
@@ -198,7 +207,7 @@ class DumpValueReader:
                 timed += not after and cursor.length() > 0
                 lengths += cursor.string_lengths(2)
                 timed += after and cursor.take(8) != b"\xff" * 8
-            return lengths[::2], lengths[1::2], timed
+            return _Skipped(lengths[::2], lengths[1::2], timed)
 
         return read
 

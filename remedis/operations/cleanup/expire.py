@@ -225,7 +225,7 @@ def _stall_warnings(context: PlanContext, sizes: dict[bytes, int]) -> Iterator[F
 
 
 def _eviction_warnings(keyspace: ReadOnlyKeyspace) -> Iterator[Finding]:
-    """Yield a warning for each nearly full server that would evict the keys which get a TTL.
+    """Yield a warning for each nearly full primary that would evict the keys which get a TTL.
 
     A volatile policy evicts only keys that have a TTL, so giving one takes away their protection.
     """

@@ -76,7 +76,7 @@ class ServerUsers:
         return (one.enabled, one.passwords) == (other.enabled, other.passwords) and self.same_rights(one, other)
 
     def same_rights(self, one: User, other: User) -> bool:
-        """Return whether two users may do the same on this server, however their rules are spelt."""
+        """Return whether two users may do the same on this server, however their rules are spelt. Passwords aside."""
         return one.rights == other.rights or self.rights(one).same_as(self.rights(other))
 
     def plan_live(self, first: Wanted, wanted: Wanted) -> "ChangeUsers":

@@ -200,7 +200,7 @@ class Announcement(ExitStack):
         return within(_ATTEMPT, lambda: self._names_another(sentinel))
 
     def _names_another(self, sentinel: Sentinel) -> bool:
-        """Return whether a Sentinel names another primary now than it did in the picture."""
+        """Return whether a Sentinel names another primary now than when we last surveyed the group."""
         host, port = ask(self._context, sentinel, "SENTINEL", "GET-MASTER-ADDR-BY-NAME", sentinel.service)
         return (host.decode(), int(port)) != address_in(sentinel.primary)
 

@@ -204,7 +204,10 @@ class Reconciler:
             yield from self._reconcile(source, orphans, progress, delete=True)
 
     def _delete_departed(self, source: Source, seen: SeenRows, progress: Progress) -> Iterator[Event]:
-        """Delete the targets of the fields that have left the source. This comes last, when their number is known."""
+        """Delete the targets of the fields that have left the source.
+
+        Raise Failure instead if the source is gone or has collapsed, or if the deletions would exceed their limit.
+        """
         length = self.limit.require_intact(source)
         if not self.limit.allows(sum(map(len, seen.unseen())), length):
             deletions = 0  # fewer, if the application has deleted targets itself
