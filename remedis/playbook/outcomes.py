@@ -24,15 +24,19 @@ class Outcome:
     def as_registered(self) -> dict[str, Any]:
         """Return the value for `register`: the worst result as --json has it, with Ansible's usual fields.
 
-        `findings` and `changed` cover all the results.
+        `findings`, `changed` and the counts of keys, elements and bytes cover all the results.
         """
         worst = worst_of(self.results)
+        # These are always there, so that a bound needs no default.
+        totals = {
+            name: sum(each.counts.get(name, 0) for each in self.results) for name in ("keys", "elements", "bytes")
+        }
         return (
             worst.to_dict()
             | self.more
             | {
                 "findings": [asdict(finding) for result in self.results for finding in result.findings],
-                "counts": {"keys": 0, "elements": 0, "bytes": 0} | worst.counts,  # so that a bound needs no default
+                "counts": worst.counts | totals,
                 "msg": worst.message,
                 "changed": any(result.status == "changed" for result in self.results),
                 "failed": worst.failed,

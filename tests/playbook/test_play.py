@@ -346,3 +346,11 @@ def test_the_upgrade_playbook_stops_if_doctor_cannot_look(server, tmp_path):
     inventory.write_text(f"a redis_host=127.0.0.1 redis_port={server.port} redis_password=typo {restart}\n")
     outcome = remedis("play", SHIPPED / "rolling-upgrade.yml", "-i", inventory, "--check", "--json")
     assert [result["task"] for result in outcome.json["results"]] == ["doctor"]
+
+
+def test_the_count_of_a_loop_is_that_of_all_its_items(play):
+    steps = """
+        - {delete: {key: "{{ item }}"}, loop: [a, b], check_mode: true, register: plan}
+        - assert: {that: "plan.counts['keys'] == 2"}
+    """
+    assert play(steps, "--yes").code == 0

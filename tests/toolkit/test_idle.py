@@ -101,3 +101,13 @@ def test_a_change_of_policy_is_named_as_no_cure_for_lfu(sandbox):
 def test_a_former_lfu_policy_is_named_as_a_blind_spot(server):
     idle_strings(server, "a")
     assert "LFU" in run("delete", server, *IDLE, "--check").findings["idle-blind-spot"]["message"]
+
+
+def test_old_lfu_counters_are_not_taken_for_idle_times(sandbox):
+    server = sandbox.server("maxmemory-policy allkeys-lfu")
+    if "rdb_last_load_keys_loaded" not in server.client.info("persistence"):
+        pytest.skip("this server does not say whether it has loaded a dump")
+    client(server).set("a", "value")
+    server.call("CONFIG", "SET", "maxmemory-policy", "allkeys-lru")
+    run("delete", server, "--match", "*", "--idle", "10m")
+    assert left(client(server)) == ["a"]

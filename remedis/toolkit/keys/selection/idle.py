@@ -26,6 +26,7 @@ _SHARED = (
     "hold small integers, which this server shares between keys, with one idle time for all. Under an LRU policy "
     "with a maxmemory, new values are not shared"
 )
+_FALSE_TIMES = "are on a server that gives idle times beyond its uptime, as it does after it has left an LFU policy"
 _BLOCKED = "are streams, on a server where a client is blocked. No command tells whether it waits for one of them"
 _UNSEEN_READS = Finding(
     "idle-blind-spot",
@@ -56,6 +57,7 @@ class IdleCheck:
         self._replicas: dict[str, list[ReadOnlyServer]] = {}  # by their primary's address
         self._obstacles: dict[str, Finding | None] = {}
         self._watched_briefly: dict[ReadOnlyServer, int] = {}  # with the seconds for which each has seen reads
+        self._has_false_times: set[ReadOnlyServer] = set()
         self._read_at: dict[bytes, float] = {}
         self.reading_resets = not all(primary.keeps_idle_times for primary in self._keyspace.primaries)
 
@@ -109,9 +111,12 @@ class IdleCheck:
         was_forked = has_forked(server)
         someone_waits = _has_blocked_client(server)  # first, since one who blocks later resets the idle time
         read_at = self._read_at if is_primary else {}
+        idle_times = ask_each(where, self._batches, _IDLE_TIME, keys)
+        if server not in self._has_false_times and _is_impossible(server, max(filter(None, idle_times), default=0)):
+            self._has_false_times.add(server)
         idle = [
             key
-            for key, seconds in zip(keys, ask_each(where, self._batches, _IDLE_TIME, keys), strict=True)
+            for key, seconds in zip(keys, idle_times, strict=True)
             if seconds is not None
             and seconds >= (int(now - read_at[key] - _CLOCK_ERROR) if key in read_at else self._seconds)
         ]
@@ -119,6 +124,10 @@ class IdleCheck:
             self._leave(
                 server, "saving", "were looked at while it saved a dump or rewrote its AOF, when it notes no read"
             )
+            unknown += idle
+            return []
+        if idle and server in self._has_false_times:
+            self._leave(server, "times", _FALSE_TIMES)
             unknown += idle
             return []
         if idle and server in self._watched_briefly:
@@ -257,6 +266,17 @@ def may_be_newly_promoted(primary: ReadOnlyServer, seconds: float) -> bool:
     if int(primary.info("replication").get("second_repl_offset", -1)) < 0:
         return False
     return max(_link_ages(primary, "replica"), default=0) < seconds
+
+
+def _is_impossible(server: ReadOnlyServer, idle_time: int) -> bool:
+    """Return whether a key's idle time is above the server's uptime, though no dump or RESTORE can have set it."""
+    if idle_time <= int(server.about.get("uptime_in_seconds", idle_time)):
+        return False
+    if idle_time <= int(server.info("server")["uptime_in_seconds"]) + _CLOCK_ERROR:  # `about` is of our login
+        return False
+    is_replica = server.info("replication").get("role") != "master"
+    has_loaded = server.info("persistence").get("rdb_last_load_keys_loaded") != "0"  # not known before Redis 7.0
+    return not (is_replica or has_loaded or "restore" in server.command_calls())
 
 
 def _has_blocked_client(server: ReadOnlyServer) -> bool:
