@@ -124,7 +124,12 @@ class Clients(Operation[Sequence[Client]]):
             chosen = [client for client in chosen if matches(client.name.encode())]
         if self.addr:
             matches = compile_globs(self.addr).fullmatch
-            chosen = [each for each in chosen if matches(each.address.encode()) or matches(each.machine.encode())]
+            chosen = [
+                each
+                for each in chosen
+                # The server puts an IPv6 address in brackets, which a glob reads as a class.
+                if any(matches(form.encode()) for form in (each.address, each.machine, each.machine.strip("[]")))
+            ]
         return chosen
 
 

@@ -1,8 +1,10 @@
 """`clients` shows connections, and closes only those that were chosen."""
 
+import socket
 import time
 
 import pytest
+import redis
 
 from remedis.sandbox.servers import wait_until
 from tests.support.cli import remedis
@@ -62,3 +64,15 @@ def test_a_saved_plan_closes_its_connections_and_none_that_came_later(server, db
     assert outcome.code == 0
     assert names(db) == ["app-late"]
     assert "left 1 that the plan does not have" in outcome.out
+
+
+def test_an_ipv6_address_is_matched_without_brackets(sandbox):
+    try:
+        socket.create_server(("::1", 0), family=socket.AF_INET6).close()
+    except OSError:
+        pytest.skip("this machine has no IPv6")
+    server = sandbox.server("bind 127.0.0.1 ::1")
+    with redis.Redis("::1", server.port, password=server.password, protocol=2) as held:
+        held.client_setname("app-web")
+        assert remedis("clients", "--url", server.url, "--addr", "::1", "--kill", "--yes").code == 0
+        assert names(client(server)) == []
