@@ -8,7 +8,9 @@ import pytest
 
 from remedis.sandbox.certificates import PracticeAuthority
 from remedis.sandbox.reported import INCIDENTS
+from remedis.sandbox.servers import wait_until
 from tests.support.cli import remedis
+from tests.support.servers import client
 from tests.support.tls import _has_tls
 
 
@@ -88,3 +90,26 @@ def test_a_certificate_that_has_run_out_is_cured_through_the_plain_port(sandbox)
     authority.issue(file, days_left=80)
     assert remedis(*words).result["status"] == "changed"
     assert served(port) == file.read_text()
+
+
+@pytest.mark.any_server
+@pytest.mark.parametrize("fault", ["ran out", "another CA", None])
+def test_a_replica_can_connect_again_with_the_client_certificate_that_it_is_left_with(sandbox, fault):
+    authority = PracticeAuthority(sandbox.folder / "ca.crt")
+    own, as_client = sandbox.folder / "shop.crt", sandbox.folder / "link.crt"
+    authority.issue(own, days_left=80)
+    authority.issue(as_client, days_left=5)
+    primary = sandbox.server(*authority.settings(own, port := sandbox.free_port()), "tls-auth-clients optional")
+    replica = sandbox.server(
+        *authority.settings(own, sandbox.free_port()),
+        f"tls-client-cert-file {as_client}",
+        f"tls-client-key-file {as_client.with_suffix('.key')}",
+        "tls-replication yes",
+    )
+    signer = PracticeAuthority(sandbox.folder / "other.crt") if fault == "another CA" else authority
+    signer.issue(as_client, days_left=-1 if fault == "ran out" else 80)
+    outcome = remedis("rotate", "--certificates", "-i", sandbox.inventory(True, x=[replica]), "--yes", "--json")
+    replica.call("CONFIG", "SET", "masterauth", primary.password)
+    replica.call("REPLICAOF", "127.0.0.1", port)
+    wait_until(lambda: client(replica).info("replication")["master_link_status"] == "up", "the replica is linked")
+    assert outcome.code == (1 if fault else 0)

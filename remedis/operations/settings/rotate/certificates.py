@@ -101,6 +101,10 @@ def _checked(context: PlanContext, path: str, served: "Certificate") -> "Certifi
     chain = certificates_in(context.machine, path)
     if fault := next(_faults(context, chain, served), None):
         raise Failure(f"not loaded, since the certificate in {path} {fault}")
+    if _links_by_tls(context) and (as_client := path_of(context.server, "tls-client-cert-file")):
+        shown = certificates_in(context.machine, as_client)  # the server loads this file too
+        if fault := next(_faults_as_client(context, shown), None):
+            raise Failure(f"not loaded, since the certificate in {as_client} {fault}")
     return chain[0]
 
 
@@ -111,11 +115,7 @@ def _faults(context: PlanContext, chain: Sequence["Certificate"], served: "Certi
 
     server = context.server
     new = chain[0]
-    now = datetime.now(UTC)
-    if new.not_valid_after_utc < now:
-        yield f"ran out on {end_of(new)}"
-    if new.not_valid_before_utc > now:
-        yield f"is not valid before {new.not_valid_before_utc:%Y-%m-%d %H:%M} UTC"
+    yield from _faults_of_dates(new)
     if context.host.file_access and (key_file := path_of(server, "tls-key-file")):
         public_key = context.host.file_access.shell(context.session.network).run(_PUBLIC_KEY, key_file)
         if public_key not in (b"", new.public_key().public_bytes(Encoding.DER, PublicFormat.SubjectPublicKeyInfo)):
@@ -126,8 +126,28 @@ def _faults(context: PlanContext, chain: Sequence["Certificate"], served: "Certi
             yield f"lacks the name {names[0]}"
         if tls.ca and not _is_signed(chain, x509.load_pem_x509_certificates(Path(tls.ca).read_bytes())):
             yield "is not signed by a CA in redis_tls_ca. Give the new CA to all clients first"
-    if "yes" in (server.setting("tls-replication"), server.setting("tls-cluster")):
+    if _links_by_tls(context):
         yield from _faults_for_peers(context, chain, served)
+
+
+def _links_by_tls(context: PlanContext) -> bool:
+    """Return whether the server uses TLS on its links to other servers."""
+    return "yes" in (context.server.setting("tls-replication"), context.server.setting("tls-cluster"))
+
+
+def _faults_of_dates(certificate: "Certificate") -> Iterator[str]:
+    """Yield a reason if the certificate has run out, or is not valid yet."""
+    now = datetime.now(UTC)
+    if certificate.not_valid_after_utc < now:
+        yield f"ran out on {end_of(certificate)}"
+    if certificate.not_valid_before_utc > now:
+        yield f"is not valid before {certificate.not_valid_before_utc:%Y-%m-%d %H:%M} UTC"
+
+
+def _faults_as_client(context: PlanContext, chain: Sequence["Certificate"]) -> Iterator[str]:
+    """Yield each reason why the other servers would refuse the certificate in tls-client-cert-file."""
+    yield from _faults_of_dates(chain[0])
+    yield from _faults_for_peers(context, chain, chain[0])
 
 
 def _faults_for_peers(context: PlanContext, chain: Sequence["Certificate"], served: "Certificate") -> Iterator[str]:
