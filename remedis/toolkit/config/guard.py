@@ -72,11 +72,15 @@ def safe_for_aof(goal: Goal, server: ReadOnlyServer, *, turns_aof_on: bool) -> G
     return Goal(goal.name, " ".join(flushes), exact=True)
 
 
-def skips_writes_in_its_aof(server: ReadOnlyServer, before: Rights, after: Rights) -> bool:
+def skips_writes_in_its_aof(
+    server: ReadOnlyServer, before: Rights, after: Rights, *, turns_aof_on: bool = False
+) -> bool:
     """Return whether a server would skip writes in its AOF, once its default user has `after` in place of `before`."""
     writes = {"+@all", "+select", *(f"+{command}" for command in before.vocabulary.categories.get("@write", ()))}
     loses_writes = any(rule[0] in "~%(" or rule in writes for rule in after.lacks(before))
-    return loses_writes and _loads_aof_as_default(server.release) and server.info("persistence")["aof_enabled"] == "1"
+    if not (loses_writes and _loads_aof_as_default(server.release)):
+        return False
+    return turns_aof_on or server.info("persistence")["aof_enabled"] == "1"
 
 
 def _loads_aof_as_default(release: Release) -> bool:

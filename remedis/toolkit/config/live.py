@@ -13,6 +13,7 @@ from remedis.toolkit.config import guard
 from remedis.toolkit.keys.headroom import Memory
 
 BACKLOG = "repl-backlog-size"
+MEMORY_SETTINGS = ("maxmemory", "maxmemory-policy", BACKLOG)
 
 
 def read_live(server: ReadOnlyServer, names: Iterable[str]) -> dict[str, str]:
@@ -37,7 +38,7 @@ def read_live(server: ReadOnlyServer, names: Iterable[str]) -> dict[str, str]:
 def require_room(server: ReadOnlyServer, changes: Sequence[Change]) -> None:
     """Raise Failure if a new maxmemory, policy or backlog would evict or refuse writes, as `3mb` for `3gb` would."""
     new = {change.subject: str(change.after).lower() for change in changes}
-    if not new.keys() & {"maxmemory", "maxmemory-policy", BACKLOG}:
+    if not new.keys() & MEMORY_SETTINGS:
         return
     memory = Memory.of(server)
     try:
@@ -65,6 +66,21 @@ def require_room(server: ReadOnlyServer, changes: Sequence[Change]) -> None:
             f"fills, so with a maxmemory of {format_size(limit)} the server would {harm}; nothing was changed. Choose "
             f"a higher maxmemory or a smaller {BACKLOG}. If that is what you want, add --allow-eviction."
         )
+
+
+def setting_order(name: str, before: str, after: str) -> int:
+    """Return the sort key for the change of a setting, so that the server evicts nothing between two changes.
+
+    A server acts on each value at once. So a higher maxmemory comes before the policy, and a lower one after it.
+    The backlog is last, since Redis 6.2 allocates it at once.
+    """
+    if name != "maxmemory":
+        return 2 if name == BACKLOG else 0
+    try:
+        old, new = (parse_size(value.lower()) or inf for value in (before, after))
+    except ValueError:
+        return -1  # the server will refuse it
+    return (new < old) - (new > old)
 
 
 def _backlog_growth(server: ReadOnlyServer, new_size: str | None, *, is_limit_lower: bool) -> int:

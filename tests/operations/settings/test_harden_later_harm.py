@@ -70,3 +70,79 @@ def test_a_backlog_that_comes_with_its_memory_costs_no_key(sandbox):
     db.set("cart", 1)
     assert harden(fleet, "repl-backlog-size=64mb", "maxmemory=128mb").code == 0
     assert db.get("cart") is not None
+
+
+def over_its_limit(sandbox):
+    """Return a fleet whose one server refuses writes, as after loading a dump that is larger than its maxmemory."""
+    fleet = Fleet(sandbox, "plain", 0, ["maxmemory 16mb", "maxmemory-policy noeviction"])
+    (server,) = fleet.servers
+    server.call("CONFIG", "SET", "maxmemory", 0)
+    fill(server)
+    server.call("CONFIG", "SET", "maxmemory", "16mb")
+    return fleet
+
+
+def test_a_policy_that_comes_with_more_memory_costs_no_key(sandbox):
+    fleet = over_its_limit(sandbox)
+    assert harden(fleet, "maxmemory-policy=allkeys-lru", "maxmemory=128mb").code == 0
+    assert client(fleet.servers[0]).dbsize() == 700
+
+
+def test_a_policy_is_not_set_when_the_memory_for_it_is_refused(sandbox):
+    fleet = over_its_limit(sandbox)
+    assert harden(fleet, "maxmemory=1.5gb", "maxmemory-policy=allkeys-lru").code == 1
+    assert client(fleet.servers[0]).dbsize() == 700
+
+
+def test_a_lower_limit_evicts_by_the_policy_that_comes_with_it(sandbox):
+    fleet = Fleet(sandbox, "plain", 0, ["maxmemory-policy allkeys-lru"])
+    fill(fleet.servers[0])
+    assert harden(fleet, "maxmemory=16mb", "maxmemory-policy=volatile-lru", flags=["--allow-eviction"]).code == 0
+    assert client(fleet.servers[0]).dbsize() == 700
+
+
+def test_an_undo_gives_the_memory_back_before_the_policy(sandbox):
+    fleet = Fleet(sandbox, "plain", 0, ["maxmemory-policy allkeys-lru"])
+    fill(fleet.servers[0])
+    assert harden(fleet, "maxmemory-policy=noeviction", "maxmemory=16mb", flags=["--allow-eviction"]).code == 0
+    assert fleet.run("harden", "--undo").code == 0
+    assert client(fleet.servers[0]).dbsize() == 700
+
+
+def with_default_user(sandbox, rules):
+    """Return a fleet with no AOF, whose default user has these rules. remedis and the application log in as `ops`."""
+    fleet = Fleet(sandbox, "plain", 0, [f"user ops on >{sandbox.password} ~* &* +@all"])
+    (server,) = fleet.servers
+    server.variables["redis_username"] = "ops"
+    server.call("ACL", "SETUSER", "default", *rules.split())
+    server.call("CONFIG", "REWRITE")
+    return fleet
+
+
+def loads_aof_as_default(server):
+    release = server.client.release
+    return release.engine == "valkey" or (7,) <= release.version < (8, 8)
+
+
+def test_no_aof_is_turned_on_whose_transactions_a_restart_would_skip(sandbox):
+    fleet = with_default_user(sandbox, "-@write")
+    (server,) = fleet.servers
+    outcome = harden(fleet, "appendonly=yes")
+    client(server, username="ops").pipeline().set("order", 1).set("paid", 1).execute()
+    server.call("SAVE")
+    server.restart()
+    assert client(server).dbsize() == 2
+    assert outcome.code == int(loads_aof_as_default(server))
+
+
+def test_an_aof_on_a_server_whose_default_user_may_not_flush_gets_a_warning(sandbox):
+    fleet = with_default_user(sandbox, "-flushdb")
+    outcome = harden(fleet, "appendonly=yes")
+    assert outcome.code == 0
+    assert ("side-effect" in outcome.findings) == loads_aof_as_default(fleet.servers[0])
+
+
+def test_an_aof_needs_only_the_rights_of_the_default_user_and_not_its_login(sandbox):
+    outcome = harden(with_default_user(sandbox, "off"), "appendonly=yes")
+    assert outcome.code == 0
+    assert "side-effect" not in outcome.findings

@@ -3,10 +3,13 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 from remedis.core.errors import Failure
-from remedis.core.results import Change
+from remedis.core.results import Change, Finding
 from remedis.framework.events import Pause
 from remedis.server.connection import ReadOnlyServer
+from remedis.toolkit.config import guard
 from remedis.toolkit.config.live import read_live
+from remedis.toolkit.config.logins import DEFAULT_USER, User
+from remedis.toolkit.config.rights import Rights, Vocabulary
 
 _SETTINGS = ("save", "stop-writes-on-bgsave-error")
 _POLL = 0.05  # seconds; a failed rewrite is tried again a tenth of a second later
@@ -29,6 +32,39 @@ def _stops_writes(settings: Mapping[str, str]) -> bool:
     """Return whether a server with these settings refuses writes after a failed snapshot."""
     has_save_points = bool(settings.get("save", "").strip('" '))
     return has_save_points and settings.get("stop-writes-on-bgsave-error", "").lower() == "yes"
+
+
+def require_loadable_aof(server: ReadOnlyServer, changes: Sequence[Change]) -> None:
+    """Raise Failure if the changes turn on an AOF from which a restart would skip ordinary transactions."""
+    if _would_skip(server, changes, "~* +@write -@dangerous", if_hidden="~* +@all"):
+        raise Failure(
+            f"{server.release} loads its AOF as the user default, which may not write every key, so a restart would "
+            "skip transactions and scripts; nothing was changed. Run ACL SETUSER default ~* +@write +select, and save "
+            "that. The user can stay off"
+        )
+
+
+def warn_of_skipped_writes(server: ReadOnlyServer, changes: Sequence[Change]) -> Iterator[Finding]:
+    """Yield a warning if the changes turn on an AOF that the default user may be unable to load in full."""
+    if _would_skip(server, changes, "~* +@write +select", if_hidden="-@all"):
+        message = (
+            f"{server.release} loads its AOF as the user default, and skips what that user may not do in a transaction "
+            "or a script, such as a flush. Make sure that it has ~* +@write +select"
+        )
+        yield Finding("side-effect", "warning", "appendonly", message)
+
+
+def _would_skip(server: ReadOnlyServer, changes: Sequence[Change], needed: str, *, if_hidden: str) -> bool:
+    """Return whether the changes turn on an AOF that is loaded by a default user without the `needed` ACL rules.
+
+    Where ACL LIST is not allowed, that user is taken to have the rules `if_hidden`.
+    """
+    if not any(change.subject == "appendonly" and str(change.after).lower() == "yes" for change in changes):
+        return False
+    rules = guard.live_rules(server)[DEFAULT_USER] if server.attempt("ACL", "LIST") else if_hidden.split()
+    vocabulary = Vocabulary.of(server)
+    given = Rights.of(User.of(rules).rights, vocabulary)
+    return guard.skips_writes_in_its_aof(server, Rights.of(needed.split(), vocabulary), given, turns_aof_on=True)
 
 
 def wait_for_aof(server: ReadOnlyServer) -> Iterator[Pause]:

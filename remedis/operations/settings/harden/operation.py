@@ -18,7 +18,12 @@ from remedis.framework.views import Layout
 from remedis.inventory.host import Host
 from remedis.operations.settings.harden.at_restart import plan_at_restart
 from remedis.operations.settings.harden.connections import require_free_connections
-from remedis.operations.settings.harden.disk import require_working_snapshots, wait_for_aof
+from remedis.operations.settings.harden.disk import (
+    require_loadable_aof,
+    require_working_snapshots,
+    wait_for_aof,
+    warn_of_skipped_writes,
+)
 from remedis.operations.settings.harden.passwords import current_requirepass, require_no_lockout
 from remedis.operations.settings.harden.persistence import (
     BlindRewrite,
@@ -43,7 +48,7 @@ from remedis.toolkit.config.borrowed import SETTINGS_TURN, GiveBack, still_borro
 from remedis.toolkit.config.files import ConfigFiles
 from remedis.toolkit.config.goals import BASELINE, Goal, goals_for, read_settings, shown
 from remedis.toolkit.config.ledger import HardenRecord, Undo
-from remedis.toolkit.config.live import BACKLOG, read_live, require_room, set_live
+from remedis.toolkit.config.live import MEMORY_SETTINGS, read_live, require_room, set_live, setting_order
 
 
 @dataclass
@@ -180,10 +185,10 @@ class Harden(Operation[HardenWork]):
         self, context: PlanContext, goals: list[Goal], live: dict[str, str]
     ) -> Iterator[Step[HardenWork] | Event]:
         """Yield the step that sets and persists the goals, if one is needed. Raise Failure for a harmful change."""
-        # Redis 6.2 allocates a backlog at once, so a higher maxmemory must come before it.
-        goals = sorted([*goals, *self._masterauth_goal(context)], key=lambda goal: goal.name == BACKLOG)
+        goals = [*goals, *self._masterauth_goal(context)]
         unread = [goal.name for goal in goals if goal.name not in live or guard.user_of(goal.name)]
         live |= read_live(context.server, unread)
+        goals.sort(key=lambda goal: setting_order(goal.name, live[goal.name], goal.value))
         goals, file_only = yield from self._split_by_restart(context, goals, live)
         differing = [goal for goal in goals if not goal.met_by(live[goal.name])]
         require_no_lockout(context, differing, self.set, only=self.only)
@@ -205,6 +210,7 @@ class Harden(Operation[HardenWork]):
         yield from warn_of_side_effects(changes + at_restart)
         yield from warn_of_new_address(context.server, changes + at_restart)
         yield from warn_of_refused_reads(context.server, changes)
+        yield from warn_of_skipped_writes(context.server, changes)
         if context.run.check or not (changes or outcome.effects):
             yield from _report(len(changes), outcome, would=context.run.check)
         if changes or outcome.effects:
@@ -222,6 +228,7 @@ class Harden(Operation[HardenWork]):
         require_free_connections(context.server, changes)
         require_usable_limits(changes)
         require_aof_in_place(context.server, changes)
+        require_loadable_aof(context.server, changes)
         if not self.allow_eviction:
             require_room(context.server, changes)
 
@@ -323,10 +330,11 @@ class Harden(Operation[HardenWork]):
             goal for goal in work.goals if not goal.met_by(work.live[goal.name]) and goal.name not in work.file_only
         ]
         undo = _record_undo(context, record, unmet, work.live)
+        held_back: dict[str, str] = {}
         for goal in work.goals:
             if goal in unmet:
                 try:
-                    objection = set_live(context.server, goal.name, goal.value)
+                    objection = held_back.get(goal.name) or set_live(context.server, goal.name, goal.value)
                 except CommandError as refusal:
                     yield from _explain_refusal(refusal, unmet)
                     return
@@ -339,6 +347,7 @@ class Harden(Operation[HardenWork]):
                     record.unsaved.remove(goal.name)
                 if objection:  # and so it must stay out of the file, where it would stop the start
                     yield Finding("refused", "critical", goal.name, objection)
+                    held_back = held_back or _held_back_by(goal.name)
                     continue
                 if not goal.met_by(now):
                     message = f"the server turned the value into {shown(goal.name, now)}"
@@ -424,6 +433,15 @@ def _record_undo(context: ApplyContext, record: HardenRecord, unmet: Sequence[Go
         undo.live[goal.name] = [None, None] if is_secret(goal.name) else [before, after]
     ledger.save(context.records, context.server, record)
     return undo
+
+
+def _held_back_by(refused: str) -> dict[str, str]:
+    """Return the settings that must stay as they are once the server has refused this one, each with the reason.
+
+    The memory settings were found safe only together.
+    """
+    names = MEMORY_SETTINGS if refused in MEMORY_SETTINGS else ()
+    return dict.fromkeys(names, f"left as it is, since {refused} was refused")
 
 
 def _change(name: str, before: str, after: str) -> Change:

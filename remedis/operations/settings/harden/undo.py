@@ -17,7 +17,7 @@ from remedis.toolkit.config.edits import Draft, diff, lines_for, revert
 from remedis.toolkit.config.files import ConfigFiles, acl_directives
 from remedis.toolkit.config.goals import Goal, same
 from remedis.toolkit.config.ledger import HardenRecord, Undo
-from remedis.toolkit.config.live import read_live, set_live
+from remedis.toolkit.config.live import read_live, set_live, setting_order
 
 
 @dataclass
@@ -64,6 +64,7 @@ def _plan_reversal(context: PlanContext, undo: Undo, *, force_rewrite: bool) -> 
                 changes.append(Change(name, live[name], restored))
             else:
                 yield Finding("changed-since", "critical", name, f"left at {live[name]}, which someone has set since")
+    changes.sort(key=lambda change: setting_order(change.subject, str(change.before), str(change.after)))
     texts: dict[str, tuple[str, str]] = {}
     if undo.files:
         texts = yield from _reverted_texts(context, undo)
