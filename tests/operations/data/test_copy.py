@@ -356,6 +356,14 @@ def test_a_key_that_is_renamed_over_while_it_is_read_arrives_as_the_new_one(serv
     assert exact_snapshot(client(target)) == exact_snapshot(db)
 
 
+def test_a_big_string_that_is_deleted_while_it_is_read_does_not_arrive_empty(server, db, target):
+    db.set("page", b"x" * 500_000)
+    with Proxy(target) as proxy:
+        proxy.before("APPEND", lambda: db.delete("page"))
+        assert copy(server, proxy, *ALL).code == 0
+    assert client(target).keys() == []
+
+
 def test_a_set_that_is_written_all_the_time_is_not_copied(server, db, target):
     load_two_values(server, "set")
     with Proxy(target) as proxy:

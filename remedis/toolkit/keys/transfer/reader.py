@@ -283,6 +283,8 @@ class LiveKey(WholeKey):
     def _pieces(self) -> Iterator[list[bytes]]:
         """Yield a string's value in pieces that fit the budget of bytes, each as a list of one."""
         length, size = self.length(), self.reader.values.budget.for_batch(self.key)
+        if not length and not self._keyspace.call("EXISTS", self.key):  # a missing key reads as an empty string
+            return
         for start in range(0, max(1, length), size):
             yield [self._keyspace.call("GETRANGE", self.key, start, start + size - 1)]
             self._keyspace.session.rest()
