@@ -5,6 +5,7 @@ import sqlite3
 from contextlib import closing, contextmanager
 
 import pytest
+from redis import ResponseError
 
 from remedis.sandbox.incidents import fill, load_small_keys
 from remedis.sandbox.servers import wait_until
@@ -39,9 +40,18 @@ def await_sync(source, target, process):
     assert process.poll() is None, finish(process).text
 
 
+def are_equal(source, target):
+    try:
+        return exact_snapshot(target) == exact_snapshot(source)
+    except ResponseError as error:
+        if "no such key" not in str(error):
+            raise
+        return False  # a stream's draft was renamed while it was read
+
+
 def await_equal(source, target, process):
     await_sync(source, target, process)
-    wait_until(lambda: process.poll() is not None or exact_snapshot(target) == exact_snapshot(source), "they are equal")
+    wait_until(lambda: process.poll() is not None or are_equal(source, target), "they are equal")
     assert process.poll() is None, finish(process).text
 
 
@@ -120,6 +130,20 @@ class TestByStream:
             await_equal(db, client(target), process)
             process.send_signal(signal.SIGTERM)
             assert finish(process).result["status"] == "changed"
+
+    @pytest.mark.parametrize("command", [("XTRIM",), ("XADD", "*", "n", 0)], ids=["XTRIM", "XADD"])
+    def test_a_trim_of_acknowledged_entries_reaches_those_behind_a_pending_one(self, server, db, target, command):
+        if server.call("COMMAND", "INFO", "XACKDEL") == [None]:
+            pytest.skip("this server cannot trim by ACKED")
+        entries = [db.xadd("jobs", {"n": number}) for number in range(5)]
+        db.xgroup_create("jobs", "group", 0)
+        db.xreadgroup("group", "worker", {"jobs": ">"})
+        db.xack("jobs", "group", *entries[1:])
+        with following(server, target) as process:
+            await_equal(db, client(target), process)
+            server.call(command[0], "jobs", "ACKED", "MAXLEN", 2, *command[1:])
+            assert db.xlen("jobs") == 2
+            await_equal(db, client(target), process)
 
     @pytest.mark.parametrize("when", ["following", "stopped"])
     @pytest.mark.parametrize("how", ["FLUSHALL", "FLUSHDB", "restart"])

@@ -1,6 +1,8 @@
 """Which keys a command from the source's stream changes, and which of their elements."""
 
+import re
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 from remedis.toolkit.keys.transfer.feed import named_elements
@@ -16,6 +18,7 @@ _ON_ONE_KEY = frozenset(
 # They leave what a key holds by name as it is: they set its TTL, or work at the ends of a stream or on its groups.
 _AT_THE_EDGES = frozenset(b"PEXPIREAT PEXPIRE EXPIRE EXPIREAT PERSIST XADD XTRIM XACK XCLAIM".split())
 _ON_NO_KEY = frozenset(b"PING MULTI EXEC REPLCONF PUBLISH SPUBLISH SCRIPT FUNCTION".split())
+_ENTRY_ID = re.compile(rb"\d+-\d+")
 
 
 class KeyChange(NamedTuple):
@@ -52,6 +55,8 @@ def changes_of(
         return [KeyChange(None, key, True) for key in chosen(list(command[1:3]))]
     if name in _ON_NO_KEY or not is_here:
         return []
+    if name in (b"XADD", b"XTRIM") and _trims_only_acknowledged(command):
+        return [KeyChange(db, key, True) for key in chosen([command[1]])]
     if name in _AT_THE_EDGES or name == b"XGROUP":
         return [KeyChange(db, key, False) for key in chosen([command[2 if name == b"XGROUP" else 1]])]
     if named := named_elements(command):
@@ -59,3 +64,13 @@ def changes_of(
         return [KeyChange(db, key, False, each) for key in chosen(list(keys)) for each in names]
     candidates = command[1:2] if name in _ON_ONE_KEY else command[1::2] if name == b"MSET" else command[1:]
     return [KeyChange(db, key, True) for key in chosen(list(candidates))]
+
+
+def _trims_only_acknowledged(command: Sequence[bytes]) -> bool:
+    """Return whether an XADD or XTRIM has the option ACKED, which also removes entries from a stream's middle."""
+    for before, word in pairwise(map(bytes.upper, command[1:])):
+        if word == b"ACKED":
+            return True
+        if _ENTRY_ID.fullmatch(word) and before not in (b"MINID", b"=", b"~"):  # the new entry's fields come next
+            break
+    return False
