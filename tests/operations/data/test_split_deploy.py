@@ -51,6 +51,21 @@ def test_the_source_wins_until_verify_hands_over_and_never_after(split, db):
     assert targets(db) == after
 
 
+@pytest.mark.parametrize("of", ["key", "field", None])
+def test_the_hand_over_says_that_ttls_are_renewed_no_more(split, server, db, of):
+    if of == "key":
+        db.expire(SOURCE, 10**6)
+    elif of == "field":
+        if server.call("COMMAND", "INFO", "HEXPIRE") == [None]:
+            pytest.skip("this server has no TTLs on fields")
+        server.call("HEXPIRE", SOURCE, 10**6, "FIELDS", 1, "2:a")
+    split("copy", *DUAL, *begin("string"))
+    both(db, "1:a", "dual")
+    outcome = split("verify")
+    assert "handed over:" in outcome.result["message"]
+    assert ("targets-expire" in outcome.findings) == bool(of)
+
+
 def test_a_verify_before_any_dual_write_hands_nothing_over(split, db):
     split("copy", *DUAL, *begin("string"))
     assert "no-dual-write" in split("verify").findings
@@ -194,6 +209,20 @@ def test_status_says_who_uses_the_source_and_what_is_next(split, server, db):
     assert status["source_reads"] > 0
     assert status["source_writes"] == 0
     assert "--phase follow" in outcome.findings["next-step"]["remedy"]
+
+
+def test_a_reader_by_hgetex_holds_up_the_cutover(split, server, db):
+    if server.call("COMMAND", "INFO", "HGETEX") == [None]:
+        pytest.skip("this server has no HGETEX")
+    split("copy", *DUAL, *begin("string"))
+    both(db, "1:a", "dual")
+    split("verify")
+    process = start("split", "--url", server.url, "--key", SOURCE, "--phase", "cutover", "--yes", "--json")
+    while process.poll() is None:
+        server.call("HGETEX", SOURCE, "FIELDS", 1, "1:a")
+        time.sleep(0.01)
+    assert "moves the reads" in finish(process).result["message"]
+    assert db.exists(SOURCE)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

@@ -37,6 +37,7 @@ class _Comparison:
     suspects: dict[bytes, Finding] = field(default_factory=dict)
     orphans: set[bytes] = field(default_factory=set)  # fields that only their targets tell of
     others: int = 0  # differences beyond those that are looked at again
+    has_ttls: bool = False  # whether the source or one of its fields expires
 
     @property
     def differences(self) -> int:
@@ -54,6 +55,7 @@ class _Comparison:
             self.suspects.pop(compared.name, None)
             self.equal += compared.held is not None
             self.dual_writes |= compared.verdict is Verdict.AGREED
+            self.has_ttls |= bool(compared.cell.expires_at)
         elif len(self.suspects) < _MOST_SUSPECTS or compared.name in self.suspects:
             message = f"the target of field {show(compared.name)} {STALE[compared.action]}"
             self.suspects[compared.name] = Finding("difference", "critical", show(compared.cell.place.key), message)
@@ -109,6 +111,12 @@ class HandOver(Action):
             yield Finding("old-code-writes", "critical", show(self._split.key), message)
             yield from _report(found, "not handed over")
         else:
+            if found.has_ttls:
+                message = (
+                    "the targets have its TTLs, and `follow` renews them no more. If the application renews those of "
+                    "the source, it must renew those of all targets from now on, or they expire before their fields"
+                )
+                yield Finding("targets-expire", "warning", show(self._split.key), message)
             yield from _report(found, "handed over: the reads may move to the new keys now")
 
 

@@ -13,7 +13,7 @@ from remedis.toolkit.activity.traffic import commands_on_key
 LOOK = 1.0  # seconds
 # Not those that only ask for a length, a size or a TTL, as exporters do.
 _READS = re.compile(
-    rb"h(get|mget|getall|keys|vals|exists|scan|strlen|randfield)"
+    rb"h(get|getex|mget|getall|keys|vals|exists|scan|strlen|randfield)"
     rb"|s(members|m?ismember|scan|randmember|inter\w*|union\w*|diff\w*)|z(m?score|(rev)?ran[gk]\w*|count|scan|randmember)"
 )
 _WRITES = re.compile(rb"h(m?set\w*|del|incrby\w*|getdel)|s(add|rem|pop|move)|z(add|rem\w*|incrby|pop\w+)|del|unlink")
