@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from remedis.core.errors import Failure, TransientError
@@ -15,6 +14,7 @@ from remedis.framework.steps import Action
 from remedis.keyspace.members import Member, replica_addresses
 from remedis.keyspace.replication import catches_up, has_reached, within
 from remedis.server.replication_stream import StreamPosition
+from remedis.toolkit.activity.clients import read_clients
 from remedis.toolkit.config.logins import require_rights
 from remedis.toolkit.groups.addresses import listed_address
 from remedis.toolkit.groups.announcement import (
@@ -216,7 +216,7 @@ class HandOver(Action):
             group = yield from announcement.steer()
             yield from announcement.await_quickest_moment()
             yield from self._timed(lambda: self._switch_and_announce(context, group, announcement))
-            send_clients_away(context, group.member(self.primary))
+            yield from send_clients_away(context, group.member(self.primary))
             yield from announcement.fence()
             yield from wait_for(context, self._not_settled)
 
@@ -317,7 +317,7 @@ class TellSentinels(Action):
                 yield from announcement.await_choice()
                 announcement.make()
                 yield from self.effects()
-                send_clients_away(context, group.member(self.primary))
+                yield from send_clients_away(context, group.member(self.primary))
                 yield from announcement.fence()
                 yield from wait_for(context, Group.disagreement)
         raise PlanAgain("Sentinel did not know of a hand-over")
@@ -380,10 +380,23 @@ def _as_it_is_now(member: Member) -> Member:
     return replace(member, info=member.server.info("replication"))
 
 
-def send_clients_away(context: ApplyContext, old_primary: Member) -> None:
-    """Disconnect the old primary's clients, as Sentinel would, so that they ask Sentinel for the new primary."""
-    with suppress(Failure):
+def send_clients_away(context: ApplyContext, old_primary: Member) -> list[Finding]:
+    """Disconnect the old primary's clients, as Sentinel would, so that they ask Sentinel for the new primary.
+
+    Return a warning if that fails. A subscriber that stays gets no error, and a replica sends it no `expired` event.
+    """
+    try:
         ask(context, old_primary, "CLIENT", "KILL", "TYPE", "normal")
+        server = context.writable(old_primary.server)
+        # By id, since our lock is a subscription too. That kill has left few other clients to list.
+        clients = read_clients(server, allow_stall=True)
+        subscribers = [each.id for each in clients if "P" in each.flags and not each.is_part_of_the_fleet]
+        for batch in server.session.batches().split(subscribers):
+            server.pipeline([("CLIENT", "KILL", "ID", each) for each in batch])
+    except Failure as cause:
+        message = f"may keep clients that take it for the primary: {cause}. CLIENT KILL TYPE normal and pubsub end that"
+        return [Finding("clients-not-told", "warning", old_primary.name, message)]
+    return []
 
 
 def _replicas_not_online(group: Group, primary: Member) -> set[str | None]:

@@ -183,3 +183,15 @@ def test_a_paused_replica_is_not_promoted(sandbox, kind):
     assert fleet.replica.name not in fleet.primaries()
     fleet.replica.call("CLIENT", "UNPAUSE")
     assert fleet.run("failover", *flags[:4]).code == 0
+
+
+@pytest.mark.slow
+def test_subscribers_are_sent_away_from_the_old_primary_under_sentinel(sandbox):
+    fleet = Fleet(sandbox, "sentinel")
+    old, channel = client(fleet.servers[0]), "__keyevent@0__:expired"
+    with old.pubsub() as subscriber:
+        subscriber.subscribe(channel)
+        wait_until(lambda: old.pubsub_numsub(channel)[0][1], "it has subscribed")
+        outcome = fleet.run("failover", "--limit", "cache-1")
+        assert outcome.code == 0, outcome.text
+        assert client(fleet.servers[0]).pubsub_numsub(channel)[0][1] == 0
