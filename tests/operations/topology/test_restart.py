@@ -170,3 +170,19 @@ def test_a_replica_that_is_selected_alone_is_restarted_after_its_first_sync(sand
         outcome = fleet.run("restart", "--limit", replica.name)
     assert outcome.code == 0, outcome.text
     assert supervisor.restarts == [replica.name]
+
+
+@pytest.mark.parametrize(
+    ("lines", "reads_replica", "named"),
+    [((), False, {"cache-1"}), ((), True, {"cache-1", "cache-2"}), (("save 3600 1",), True, set())],
+)
+def test_the_plan_names_each_server_that_would_answer_reads_without_its_data(sandbox, lines, reads_replica, named):
+    fleet = Fleet(sandbox, "plain", lines=lines)
+    fleet.servers[0].call("SET", "session", 1)
+    wait_until(lambda: fleet.replica.call("DBSIZE"), "the replica has the key")
+    if reads_replica:
+        fleet.replica.call("GET", "session")
+    with Supervisor(fleet.servers):
+        outcome = fleet.run("restart", "--check")
+    assert outcome.code == 0, outcome.text
+    assert {each["subject"] for each in outcome.result["findings"] if each["code"] == "stale-reads"} == named

@@ -95,6 +95,21 @@ def check_server(context: PlanContext, group: Group, member: Member, roles: Role
     elif member.is_primary and not (group.is_cluster or group.sentinels):
         message = "nothing tells its clients of a failover, so their writes fail until it is back and has caught up"
         yield Finding("downtime", "warning", member.name, message)
+    if primary and _would_answer_without_its_data(group, member):
+        message = (
+            "saves nothing to disk, so from its start until its sync it tells readers that keys are missing, or gives "
+            "them the values of an old dump. Keep readers away from it, or set `save` first"
+        )
+        yield Finding("stale-reads", "warning", member.name, message)
+
+
+def _would_answer_without_its_data(group: Group, member: Member) -> bool:
+    """Return whether clients read from a server that would come back as a replica, and answer before it has data."""
+    if member.is_primary:
+        has_readers = not (group.is_cluster or group.sentinels)  # nothing sends its clients elsewhere
+    else:
+        has_readers = member.server.info("stats").get("keyspace_hits", "0") != "0"
+    return has_readers and not is_durable(member) and member.server.setting("replica-serve-stale-data") != "no"
 
 
 def _require_own_data_file(context: PlanContext, member: Member) -> None:
