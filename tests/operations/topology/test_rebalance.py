@@ -307,3 +307,12 @@ def test_keys_of_many_slots_move_to_a_node_that_has_no_password(cluster):
     outcome = rebalance(cluster[0], "--drain", f"{HOST}:{cluster[0].port}")
     assert outcome.code == 0, outcome.text
     assert sum(held(cluster[1:])) == 300
+
+
+def test_a_classic_move_warns_of_a_source_that_runs_scripts(cluster):
+    source = cluster[0]
+    source.call("SET", key := key_on(source), 1)
+    flags = ["--drain", address(source), "--method", "classic", "--check"]
+    assert "scripts-at-risk" not in rebalance(source, *flags).findings
+    client(source).eval("return redis.call('INCR', KEYS[1])", 1, key)
+    assert "scripts-at-risk" in rebalance(source, *flags).findings

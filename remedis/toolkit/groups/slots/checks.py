@@ -55,6 +55,7 @@ def risks(source: Member, target: Member, *, is_atomic: bool, method: str) -> It
     """Yield a finding if the target has no replica, or has replicas that an atomic migration would not wait for.
 
     `method` is the value of --method. Where `auto` has chosen MIGRATE for those replicas' sake, yield a note.
+    A move by MIGRATE also gets a warning if the source has run scripts.
     """
     if not target.has_replicas and any(node.primary_id for node in source.nodes):
         yield Finding("no-replica", "warning", target.name, "has no replica, so the keys that move there have one copy")
@@ -67,6 +68,22 @@ def risks(source: Member, target: Member, *, is_atomic: bool, method: str) -> It
     elif method == "auto" and target.has_replicas and not atomic.obstacle(source, target):
         message = "gets its slots by MIGRATE, since an atomic migration does not wait for its replicas"
         yield Finding("classic-method", "info", target.name, message)
+    if not is_atomic:
+        yield from _scripts_at_risk(source, target)
+
+
+def _scripts_at_risk(source: Member, target: Member) -> Iterator[Finding]:
+    """Yield a warning if the source of a move by MIGRATE has run scripts.
+
+    While a slot is open, a script fails at the first key that the source lacks, and its earlier writes stay.
+    """
+    if {"eval", "evalsha", "fcall"} & source.server.command_calls().keys():
+        cure = "Pause such clients" + ("" if atomic.obstacle(source, target) else ", or use --method atomic")
+        message = (
+            "has run scripts. While a slot moves, a script that uses a key which is not among its KEYS, as job queues "
+            f"do, can fail half way and keep its earlier writes. {cure}"
+        )
+        yield Finding("scripts-at-risk", "warning", source.name, message)
 
 
 def too_few_primaries(cluster: Group, before: Sequence[str], after: Sequence[str]) -> Iterator[Finding]:
