@@ -1,14 +1,18 @@
 # yaml-language-server: $schema=schema.json
 # Install the new server program on every machine first, without a restart. Then:
 # remedis play playbooks/rolling-upgrade.yml --limit GROUP -e version=7.4
-- name: Rolling upgrade
+- name: Check before the upgrade
   hosts: all
+  serial: 100%  # so that one host's failure stops the playbook
   tasks:
     - name: Look at the fleet
       doctor:
       register: health
       failed_when: health.failed or health.findings | selectattr('severity', 'eq', 'critical') | list | length > 0
 
+- name: Rolling upgrade
+  hosts: all
+  tasks:
     - name: Restart, replicas first and with a failover before each primary
       restart:
       register: restarted

@@ -329,6 +329,16 @@ def test_the_upgrade_playbook_restarts_each_server_and_checks_its_version(sandbo
     assert supervisor.restarts == ["cache-2", "cache-1"]
 
 
+def test_the_upgrade_playbook_restarts_nothing_if_a_replica_is_sick(sandbox):
+    fleet = Fleet(sandbox, "plain", 2)
+    with fleet.servers[2].config_file.open("a") as config:
+        config.write("appendonly yes\n")  # it would come back empty
+    with Supervisor(fleet.servers) as supervisor:
+        outcome = fleet.run("play", SHIPPED / "rolling-upgrade.yml")
+    assert "no later batch or play was started" in outcome.text
+    assert supervisor.restarts == []
+
+
 def test_the_playbook_that_replaces_a_machine(sandbox, shipped):
     fleet = Fleet(sandbox, "cluster", 0)
     fleet.servers[0].put_on_machine("old-box")

@@ -311,3 +311,41 @@ values = st.recursive(st.none() | st.booleans() | st.integers() | st.text(), lam
 def test_an_object_comes_back_from_its_hash_as_it_was(members):
     value = json.dumps(members).encode()
     assert json.loads(object_of(members_of(value), bare_members(value))) == members
+
+
+@pytest.mark.parametrize("flags", [[], ["--carry-back"]])
+def test_a_target_whose_ttl_was_renewed_survives_the_way_back(split, db, flags):
+    db.expire(SOURCE, 3600)
+    split("copy", *begin("string"))
+    split("cutover")
+    db.expire("u:1:a", 86_400)
+    db.persist("u:2:a")
+    assert "2 targets" in split("rollback", *flags).findings["ttl-not-carried"]["message"]
+    assert "targets-renewed" in split("cleanup").findings
+    assert sorted(db.keys("u:*")) == [b"u:1:a", b"u:2:a"]
+
+
+def test_targets_go_once_old_code_has_renewed_the_source(split, db):
+    db.expire(SOURCE, 3600)
+    split("copy", *begin("string"))
+    split("cutover")
+    db.expire("u:1:a", 86_400)
+    split("rollback")
+    db.persist(SOURCE)
+    assert split("cleanup").code == 0
+    assert db.keys("u:*") == []
+
+
+@pytest.mark.parametrize("layout", ["string", "prefix"])
+def test_a_value_that_is_carried_back_keeps_its_ttl(server, split, db, layout):
+    if not server.client.offers("hpexpireat"):
+        pytest.skip("needs TTLs for fields")
+    split("copy", *begin(layout))
+    split("cutover")
+    if layout == "string":
+        db.set("u:1:a", "token", ex=9000)
+    else:
+        db.hset("u:1", "a", "token")
+        db.hexpire("u:1", 9000, "a")
+    assert "ttl-not-carried" not in split("rollback", "--carry-back").findings
+    assert 8000 < db.httl(SOURCE, "1:a")[0] <= 9000

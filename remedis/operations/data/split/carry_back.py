@@ -14,6 +14,7 @@ from remedis.operations.data.split.comparer import FieldState
 from remedis.operations.data.split.journal import SeenRows
 from remedis.operations.data.split.json_objects import LayoutMismatch, bare_members, object_of
 from remedis.operations.data.split.layouts import Content, fingerprint
+from remedis.operations.data.split.lifetimes import outlives
 from remedis.operations.data.split.limits import many_are_gone
 from remedis.operations.data.split.migration import SplitRun
 from remedis.operations.data.split.rules import Row, Verdict
@@ -89,10 +90,13 @@ class CarryBack:
         `batch` pairs each field with its new value, or with None to delete it.
         """
         kind, key = self._layout.type, self._source.key
-        writes = [
-            ConditionalWrite(key, [element_is(kind, key, s.name, s.value)], [write_element(kind, key, s.name, value)])
-            for s, value in batch
-        ]
+        field_expiries = self._field_expiries([state for state, value in batch if value is not None])
+        writes = []
+        for state, value in batch:
+            commands = [write_element(kind, key, state.name, value)]
+            if state.name in field_expiries:
+                commands.append(("HPEXPIREAT", key, field_expiries[state.name], "FIELDS", 1, state.name))
+            writes.append(ConditionalWrite(key, [element_is(kind, key, state.name, state.value)], commands))
         made = write_conditionally(keyspace, writes)
         keyspace.await_replicas()
         rows: dict[bytes, Row | None] = {}
@@ -104,12 +108,22 @@ class CarryBack:
             elif value is None:
                 rows[state.name] = None
             else:
-                rows[state.name] = Row(
-                    fingerprint(value), state.cell.expires_at or self._source.expires_at, state.held_fingerprint
-                )
+                expires_at = field_expiries.get(state.name, self._source.expires_at)
+                rows[state.name] = Row(fingerprint(value), expires_at, state.held_fingerprint)
         self._journal.put(rows)
         yield Changes(list(rows), "the field as it was", "its target's value")
         yield Tally(carried_back=len(rows))
+
+    def _field_expiries(self, states: Sequence[FieldState]) -> dict[bytes, int]:
+        """Return, by field, the expiry time of each target that expires before the source. Empty without field TTLs."""
+        if self._layout.type != "hash" or not self._keyspace.offers("hpexpireat"):
+            return {}
+        expiries = self._comparer.targets.expiries_at([state.cell.place for state in states])
+        return {
+            state.name: at
+            for state, at in zip(states, expiries, strict=True)
+            if at and outlives(self._source.expires_at, at)
+        }
 
     def _differing(self) -> Iterator[list[FieldState]]:
         """Yield, in batches, the fields that differ from their targets.
@@ -179,5 +193,7 @@ def _shown(content: Content | None) -> str:
     """Return the start of a value for a message, or 'nothing'."""
     if content is None:
         return "nothing"
+    if content is UNRECOGNISED:
+        return UNRECOGNISED[b""].decode()
     text = b", ".join(map(b"=".join, content.items())) if isinstance(content, dict) else content
     return show(text[:_SHOWN]) + ("..." if len(text) > _SHOWN else "")

@@ -1,6 +1,6 @@
 """Removing the copy that is no longer needed, once the other has been seen on the primaries and their replicas."""
 
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import filterfalse
 
@@ -15,10 +15,11 @@ from remedis.framework.steps import Action, Actions
 from remedis.operations.data.split.comparer import FieldState
 from remedis.operations.data.split.copy import CopyFields, SplitStep
 from remedis.operations.data.split.journal import SeenRows, other_splits
+from remedis.operations.data.split.lifetimes import outlives, with_changed_ttl
 from remedis.operations.data.split.limits import is_mass_deletion
 from remedis.operations.data.split.migration import SplitRun
 from remedis.operations.data.split.rules import Verdict
-from remedis.operations.data.split.source import Source
+from remedis.operations.data.split.source import Fields, Source
 from remedis.operations.data.split.verification import Verification
 from remedis.server.pacing import MAX_BATCH_BYTES
 from remedis.toolkit.keys.key_types import LENGTH_COMMANDS
@@ -235,12 +236,23 @@ class RemoveTargets(SplitStep):
                 ours = [state for state in states if state.verdict is Verdict.WRITE]
                 if self._keep_last_copies:
                     ours = [state for state in ours if state.name in fields]
+                if split.prefer != "source" and (renewed := _renewed(split, ours, fields)):
+                    ours = [state for state in ours if state.name not in renewed]
+                    message = "targets stay that the application has made to outlive their fields in the source"
+                    yield Finding("targets-renewed", "warning", show(split.layout.pattern), message)
                 if left := sum(state.held is not None for state in states) - len(ours):
                     yield Tally(left_to_the_application=left)
                 done += len(names)
                 progress = Progress("removing our targets", done, total, "fields")
                 yield from reconciler.write(ours, progress)
                 yield progress
+
+
+def _renewed(split: SplitRun, states: Sequence[FieldState], fields: Fields) -> set[bytes]:
+    """Return the fields whose targets the application has given a longer life than they have in the source."""
+    given = {state.name: state.row.expires_at for state in states if state.row and state.row.expires_at}
+    changed = with_changed_ttl(split.comparer, [state for state in states if state.name in given])
+    return {name for name, at in changed.items() if outlives(at, fields[name][1] if name in fields else given[name])}
 
 
 class CloseJournal(SplitStep):

@@ -12,6 +12,7 @@ from remedis.operations.data.split.carry_back import CarryBack
 from remedis.operations.data.split.comparer import FieldState
 from remedis.operations.data.split.copy import SplitStep
 from remedis.operations.data.split.journal import SeenRows
+from remedis.operations.data.split.lifetimes import with_changed_ttl
 from remedis.operations.data.split.migration import SplitRun
 from remedis.operations.data.split.rules import Verdict
 from remedis.toolkit.keys.reading.elements import ElementReader
@@ -66,7 +67,9 @@ class RollBack(SplitStep):
         if self._carry_back and self._keyspace.call("EXISTS", self._key):
             yield from CarryBack(self._split, self._key).run(context.keyspace)
             self._journal.marks.set("rolled_back_from_targets", False)
+            yield from self._changed_ttls()
             return
+        yield from self._changed_ttls()
         written = 0
         for event in self._written_since():
             written += isinstance(event, Finding)
@@ -87,6 +90,23 @@ class RollBack(SplitStep):
                 f"old code has created {show(self._key)} again, and a rollback would overwrite it. Save it with "
                 f"`{aside}`, roll back, and then `restore --merge` that file."
             )
+
+    def _changed_ttls(self) -> Iterator[Finding | Progress]:
+        """Yield one warning if the application has given targets TTLs that their fields in the source lack."""
+        changed = 0
+        example = b""
+        for names in SeenRows(self._journal).unseen():
+            states = [state for state in self._comparer.compare(names, {}) if isinstance(state, FieldState)]
+            fields = with_changed_ttl(self._comparer, states)
+            changed += len(fields)
+            example = example or next(iter(fields), b"")
+            yield Progress("looking at the targets' TTLs")
+        if changed:
+            message = (
+                f"the application has changed the TTL of {count(changed, 'target')}, such as that of {show(example)}. "
+                "The source expires as before, so renew its TTLs now if it must last"
+            )
+            yield Finding("ttl-not-carried", "warning", show(self._key), message)
 
     def _written_since(self) -> Iterator[Finding | Progress]:
         """Yield a warning for each target that someone other than remedis has written, created or deleted."""

@@ -51,6 +51,20 @@ class TargetReader:
         """Return when each key expires, in milliseconds since 1970, or None."""
         return [at for batch in self._lookups.split(keys) for at in self._keyspace.expiries(batch)]
 
+    def expiries_at(self, places: Sequence[Place]) -> list[int | None]:
+        """Return when each target expires, with its key or by a TTL of its own as a field, or None."""
+        of_keys = self.expiries([place.key for place in places])
+        if not (self._layout.shares_keys and self._layout.type == "hash" and self._keyspace.offers("hpexpiretime")):
+            return of_keys
+        commands = [("HPEXPIRETIME", key, "FIELDS", 1, inner or b"") for key, inner in places]
+        replies = (
+            reply
+            for batch in self._lookups.split(commands)
+            for reply in self._keyspace.pipeline(batch, allow=("WRONGTYPE",))
+        )
+        own = [reply[0] if isinstance(reply, list) and reply[0] > 0 else None for reply in replies]
+        return [min(filter(None, both), default=None) for both in zip(of_keys, own, strict=True)]
+
     def read(self, places: Sequence[Place]) -> list[Content | None]:
         """Return what each target holds: None if absent, UNRECOGNISED for another type or too many fields."""
         max_bytes = self.batch_bytes(place.key for place in places)

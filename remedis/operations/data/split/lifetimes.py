@@ -1,0 +1,23 @@
+"""TTLs that the application has changed on targets. Values are compared by fingerprint, which does not show these."""
+
+from collections.abc import Sequence
+from math import inf
+
+from remedis.operations.data.split.comparer import FieldComparer, FieldState
+from remedis.operations.data.split.source import TTL_JITTER_MS
+
+
+def outlives(expires_at: int | None, other: int | None) -> bool:
+    """Return whether one expiry time is clearly later than the other. None stands for no expiry."""
+    return (expires_at or inf) > (other or inf) + TTL_JITTER_MS
+
+
+def with_changed_ttl(comparer: FieldComparer, states: Sequence[FieldState]) -> dict[bytes, int | None]:
+    """Return, by field, the expiry time of each target that has another TTL than remedis gave it."""
+    written = [(state, state.row.expires_at) for state in states if state.row and state.held is not None]
+    expiries = comparer.targets.expiries_at([state.cell.place for state, _ in written])
+    return {
+        state.name: actual
+        for (state, given), actual in zip(written, expiries, strict=True)
+        if outlives(actual, given) or outlives(given, actual)
+    }
