@@ -44,7 +44,7 @@ def are_equal(source, target):
     try:
         return exact_snapshot(target) == exact_snapshot(source)
     except ResponseError as error:
-        if "no such key" not in str(error):
+        if "no such key" not in str(error).lower():
             raise
         return False  # a stream's draft was renamed while it was read
 
