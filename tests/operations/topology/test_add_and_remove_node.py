@@ -156,3 +156,12 @@ def test_a_sync_whose_failed_save_stops_the_writes_is_reported(sandbox):
     outcome = fleet.run("add-node", "--limit", "spare", "--replica-of", "cache-1", "--recover-for", "4s")
     assert outcome.code == 1
     assert outcome.findings["writes-refused"]["subject"] == "cache-1"
+
+
+@pytest.mark.any_server
+def test_a_replica_that_cannot_log_in_has_not_joined(sandbox):
+    fleet = Fleet(sandbox, "plain", 0)
+    fleet.servers.append(sandbox.server(f"replicaof 127.0.0.1 {fleet.servers[0].port}", "masterauth wrong", name="new"))
+    outcome = fleet.run("add-node", "--limit", "new", "--replica-of", "cache-1")
+    assert outcome.code == 1, outcome.text
+    assert "has no link" in outcome.findings["replica-lag"]["message"]

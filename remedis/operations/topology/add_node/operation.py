@@ -10,6 +10,7 @@ from pydantic import Field, model_validator
 
 from remedis.core.errors import Failure, UsageError
 from remedis.core.options import Count, Metavar, Text
+from remedis.core.results import Finding, Severity
 from remedis.core.text import count, first_few
 from remedis.framework.context import ApplyContext, PlanContext, Run, Scope
 from remedis.framework.events import Event, Summary
@@ -207,6 +208,10 @@ def _plan_join(group: Group, context: PlanContext, wanted: str | None) -> Action
     known = group.members.get(name)
     is_slotless = bool(known and known.node and known.is_primary and not known.node.ranges)
     if known and not (is_slotless and (wanted or context.goal)) and not (context.goal and not known.is_primary):
+        if wanted and not known.is_healthy:
+            message = "is set up as a replica, but has no link to its primary, and so lacks its writes"
+            severity: Severity = "warning" if known.is_catching_up else "critical"
+            yield Finding("replica-lag", severity, name, message, context.command("doctor"))
         return
     newcomer = known if known and known.connection else _as_newcomer(context, group)
     if newcomer.is_primary:

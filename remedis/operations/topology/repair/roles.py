@@ -228,7 +228,12 @@ class _ChangeRole(Action):
         member = group.member(self.planned.name)
         context.records.put(member.server, _UNSAVED_ROLE, True)
         self._change(context, group, member)
+        yield from self._after_change(context, group, member)
         yield from self.effects()
+
+    def _after_change(self, context: ApplyContext, group: Group, member: Member) -> list[Finding]:
+        """Do nothing more, and return no warning. `group` and `member` are as they were before the change."""
+        return []
 
     def _change(self, context: ApplyContext, group: Group, member: Member) -> None:
         """Send the commands that give the server its new role."""
@@ -290,8 +295,10 @@ class _Rejoin(_ChangeRole):
         if may_restart_as_replica(context, primary):  # someone may have promoted it by hand
             context.records.put(primary.server, _UNSAVED_ROLE, True)
         follow(context, group, member, primary)
-        if member.is_detached and group.sentinels:
-            send_clients_away(context, member)
+
+    def _after_change(self, context: ApplyContext, group: Group, member: Member) -> list[Finding]:
+        """Disconnect a former stray's clients, so that they ask Sentinel. Return a warning if that fails."""
+        return send_clients_away(context, member) if member.is_detached and group.sentinels else []
 
 
 def _require_unchanged(group: Group, planned: Role) -> None:
