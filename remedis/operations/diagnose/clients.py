@@ -6,15 +6,17 @@ from typing import ClassVar, Self
 
 from pydantic import Field, model_validator
 
+from remedis.core.errors import UsageError
 from remedis.core.globs import compile_globs
 from remedis.core.options import Glob, Period, Positive, Repeated, Size
 from remedis.core.results import Change, ColumnKind, Table, Value
 from remedis.core.text import count
 from remedis.core.units import format_size
-from remedis.framework.context import ApplyContext, PlanContext, Scope
+from remedis.framework.context import ApplyContext, PlanContext, Run, Scope
 from remedis.framework.events import Effect, Event, Progress, Step, Tally
 from remedis.framework.operation import Behaviour, Impact, Operation
 from remedis.framework.views import Layout
+from remedis.inventory.host import Host
 from remedis.toolkit.activity.clients import Client, clients_with_ids, read_clients
 
 _COLUMNS: dict[str, ColumnKind] = {
@@ -63,6 +65,11 @@ class Clients(Operation[Sequence[Client]]):
 
     def output_layout(self, check: bool) -> Layout:
         return Layout.EACH_HOST if self.kill else Layout.REPORT
+
+    def prepare(self, run: Run, hosts: Sequence[Host]) -> None:
+        """Raise UsageError if --kill would apply an id to several servers, with nothing to say which client it is."""
+        if self.kill and self.id and not (self.addr or self.name) and max(len(hosts), len(run.selection)) > 1:
+            raise UsageError("an id is another connection on each server. Select one host, or add --addr or --name")
 
     def plan(self, context: PlanContext) -> Iterator[Step[Sequence[Client]] | Event]:
         """Yield a table of the connections that pass the filters and, with --kill, the steps that close them.

@@ -10,8 +10,8 @@ _HOST_FLAGS = ("limit", "url")
 
 
 def without_hosts(remedy: str) -> str:
-    """Return a remedy without the flags that choose its hosts."""
-    if not isinstance(remedy, CommandLine):
+    """Return a remedy without the flags that choose its hosts. One with a client's id keeps them: it fits no other."""
+    if not isinstance(remedy, CommandLine) or "id" in remedy.flags:
         return remedy
     return command_line(remedy.task, **{name: value for name, value in remedy.flags.items() if name not in _HOST_FLAGS})
 

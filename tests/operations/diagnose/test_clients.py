@@ -76,3 +76,12 @@ def test_an_ipv6_address_is_matched_without_brackets(sandbox):
         held.client_setname("app-web")
         assert remedis("clients", "--url", server.url, "--addr", "::1", "--kill", "--yes").code == 0
         assert names(client(server)) == []
+
+
+def test_an_id_alone_closes_nothing_on_several_hosts(sandbox):
+    servers = [sandbox.server(), sandbox.server()]
+    held = [named(server, "app-web") for server in servers]
+    ids = [word for connection in held for word in ("--id", str(connection.client_id()))]
+    outcome = remedis("clients", "-i", sandbox.inventory(cache=servers), *ids, "--kill", "--yes")
+    assert outcome.code == 2
+    assert [names(client(server)) for server in servers] == [["app-web"], ["app-web"]]

@@ -47,7 +47,11 @@ def drift(check: CheckContext) -> Iterator[Event]:
     unhardened = {goal.name for goal, value in goals if not goal.met_by(value)}
     for replica in check.member.replicas(context.fleet):
         theirs = read_live(context.session.connect(replica.endpoint), ours)
-        if different := {name: value for name, value in theirs.items() if value != ours[name]}:
+        # The inventory can set a replica apart, as when it alone keeps an AOF or has another priority.
+        own = {goal.name: goal for goal in goals_for(replica) if goal.exact}
+        alike = {name for name in ours if (own[name].met_by(ours[name]) if name in own else name in _SHARED)}
+        alike |= {goal.name for goal, _ in goals if own.get(goal.name) == goal}
+        if different := {name: value for name, value in theirs.items() if name in alike and value != ours[name]}:
             evidence = ", ".join(
                 f"{name} is {value} there and {ours[name]} here" for name, value in list(different.items())[:3]
             )
