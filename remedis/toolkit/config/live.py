@@ -69,11 +69,14 @@ def require_room(server: ReadOnlyServer, changes: Sequence[Change]) -> None:
 
 
 def setting_order(name: str, before: str, after: str) -> int:
-    """Return the sort key for the change of a setting, so that the server evicts nothing between two changes.
+    """Return the sort key for the change of a setting, so that the server comes to no harm between two changes.
 
     A server acts on each value at once. So a higher maxmemory comes before the policy, and a lower one after it.
     The backlog is last, since Redis 6.2 allocates it at once.
+    A new dir is first, since an AOF or a snapshot that starts in the old one cannot be finished.
     """
+    if name == "dir":
+        return -2
     if name != "maxmemory":
         return 2 if name == BACKLOG else 0
     try:

@@ -39,3 +39,15 @@ def test_the_dir_of_a_server_with_an_aof_stays(sandbox, tmp_path):
     server = sandbox.server("appendonly yes")
     assert harden(server, f"dir={tmp_path}").code == 1
     assert server.client.setting("dir") == str(server.folder)
+
+
+def test_an_aof_that_is_turned_on_with_a_new_dir_is_written_there(sandbox, tmp_path):
+    is_protected = sandbox.server().client.setting("enable-protected-configs")
+    server = sandbox.server(*["enable-protected-configs yes"] * bool(is_protected))
+    server.call("SET", "order", "paid")
+    settings = "--set", "appendonly=yes", "--set", f"dir={tmp_path}"
+    outcome = remedis("harden", "-i", sandbox.inventory(True, shop=[server]), "--only", *settings)
+    assert outcome.code == 0, outcome.text
+    assert list(server.folder.glob("**/*.aof*")) == []
+    server.restart()
+    assert server.call("GET", "order") == b"paid"
