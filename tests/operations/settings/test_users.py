@@ -322,3 +322,18 @@ def test_harden_refuses_a_password_that_blinds_a_sentinel(sandbox):
     outcome = fleet.run("harden", "--only", "--set", "requirepass=next-Pw", "--set", "masterauth=next-Pw")
     assert "could no longer watch" in outcome.results["cache-2"]["message"]
     assert [logs_in(server, "default", sandbox.password) for server in fleet.servers] == [True, True]
+
+
+@pytest.mark.any_server
+@pytest.mark.parametrize(("channels", "is_closed"), [("&news", True), ("&news &jobs &more", False), ("&*", False)])
+def test_a_check_names_the_subscribers_that_fewer_channels_close(sandbox, channels, is_closed):
+    server = sandbox.server(f"user app on >{OLD} resetchannels &news &jobs +@all")
+    users = {"app": {"passwords": [OLD], "rules": f"{channels} +@all"}}
+    application = redis.Redis(port=server.port, username="app", password=OLD, client_name="listener")
+    with application, application.pubsub() as subscriber:
+        subscriber.subscribe("jobs")
+        assert subscriber.get_message(timeout=60)
+        warning = run(sandbox, [server], users, "--check").findings.get("user-in-use", {})
+        assert run(sandbox, [server], users).code == 0
+        assert (b"name=listener" not in server.call("CLIENT", "LIST")) == is_closed
+        assert ("listener" in warning.get("message", "")) == is_closed

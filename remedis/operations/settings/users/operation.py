@@ -216,25 +216,43 @@ def _left_out(group: Group, goals: Mapping[ServerUsers, Wanted]) -> Iterator[Fin
 
 
 def _clients_to_be_closed(users: ServerUsers, wanted: Wanted) -> Iterator[Finding]:
-    """Yield a warning for each user to be removed that has connections, or one if they cannot be listed."""
-    if not (removed := [name for name, user in wanted.items() if not user]):
+    """Yield a warning for each user whose connections the change can close, or one if they cannot be listed.
+
+    A server closes all connections of a removed user, and the subscribers of a channel that their user loses.
+    """
+    if not (affected := [name for name, user in wanted.items() if not user or _lost_channels(users, name, user)]):
         return
     try:
         clients = read_clients(users.member.server)
     except TransientError:
         raise
     except Failure:
-        message = f"its clients could not be listed, so some may be logged in as {first_few(removed)}"
+        message = f"its clients could not be listed, so some may be logged in as {first_few(affected)}"
         yield Finding("not-checked", "warning", users.member.name, message)
         return
-    for name in removed:
-        who = Counter(
-            f"{each.name} at {each.machine}" if each.name else each.machine for each in clients if each.user == name
-        )
+    for name in affected:
+        user = wanted[name]
+        theirs = (each for each in clients if each.user == name and (not user or "P" in each.flags))
+        who = Counter(f"{each.name} at {each.machine}" if each.name else each.machine for each in theirs)
         if who:
             listed = first_few([client for client, _ in who.most_common()], 5)
             message = f"removing this user closes {count(who.total(), 'connection')}: {listed}"
+            if user:
+                message = (
+                    f"it loses {first_few(_lost_channels(users, name, user))}, and the server closes each subscriber "
+                    f"of a channel or pattern that is no longer allowed. Subscribed now: {listed}"
+                )
             yield Finding("user-in-use", "warning", f"{name} on {users.member.name}", message)
+
+
+def _lost_channels(users: ServerUsers, name: str, wanted: User) -> list[str]:
+    """Return the channel rules that the live user of this name has, and the wanted one lacks."""
+    if not (live := users.live.get(name)):
+        return []
+    had, gets = (
+        {rule for selector in users.rights(user).selectors for rule in selector.channels} for user in (live, wanted)
+    )
+    return [] if "&*" in gets else sorted(had - gets)
 
 
 def _log_in(context: PlanContext, host: Host, **login: Any) -> None:
