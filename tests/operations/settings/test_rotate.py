@@ -5,6 +5,7 @@ import subprocess
 from hashlib import sha256
 
 import pytest
+import redis
 
 from remedis.sandbox.paged import no_password
 from tests.generators import rotations
@@ -202,3 +203,33 @@ def test_doctors_remedy_gives_a_group_its_first_password(sandbox, monkeypatch):
     paste(unfinished)
     assert "no-password" not in findings()
     assert client(primary, password=OLD).dbsize() == 500
+
+
+def with_an_open_replica(sandbox, *, listed):
+    """Return a replica that has no password, and the words that rotate its primary's."""
+    primary = sandbox.server()
+    replica = sandbox.replica(primary)
+    replica.call("CONFIG", "SET", "requirepass", "")
+    replica.call("CONFIG", "REWRITE")
+    inventory = sandbox.inventory(cache=[primary, replica] if listed else [primary])
+    inventory.write_text(inventory.read_text() + f"redis_password={OLD}\nredis_old_password={sandbox.password!r}\n")
+    return replica, ["rotate", "-i", inventory, "--persist", "rewrite", "--yes", "--json"]
+
+
+@any_server
+def test_an_unlisted_replica_without_a_password_gets_none(sandbox):
+    replica, words = with_an_open_replica(sandbox, listed=False)
+    assert remedis(*words).code == 0
+    outcome = remedis(*words, "--finish")
+    assert outcome.code == 0
+    with redis.Redis(port=replica.port) as reader:
+        assert reader.get("page") is None
+    assert str(replica.port) in outcome.findings["left-open"]["subject"]
+    assert replica.client.setting("masterauth") == OLD
+
+
+@any_server
+def test_a_listed_replica_is_named_before_it_gets_its_first_password(sandbox):
+    replica, words = with_an_open_replica(sandbox, listed=True)
+    assert remedis(*words).code == 0
+    assert remedis(*words, "--finish", "--check").findings["first-password"]["subject"] == replica.name

@@ -91,6 +91,7 @@ class Rotate(Operation[Action]):
         else:
             first = rotation.additions()
             second = rotation.moves()
+        yield from _without_password(rotation)
         yield from _notes([*first, *second])
         yield from (step.as_step() for step in first)
         if second:
@@ -223,6 +224,16 @@ def _clients(rotation: Rotation) -> Iterator[Event]:
     which = "give no password" if rotation.is_open else "still hold the old password"
     message = f"remedis cannot know which clients {which}. Those stay connected, and fail at their next login"
     yield Finding("clients-not-known", "warning", f"the user {rotation.name}", f"{message}. {connected}")
+
+
+def _without_password(rotation: Rotation) -> Iterator[Finding]:
+    """Yield warnings for the servers that have no password, in a group that changes its old one."""
+    if rotation.left_open:
+        message = "has no password and is not in the inventory, so it gets none. To give it one, list it"
+        yield Finding("left-open", "warning", first_few(rotation.left_open), message)
+    if rotation.old and (names := [name for name, user in rotation.users.items() if user.is_open]):
+        message = "has no password now. --finish gives it the new one, and shuts out its clients that give none"
+        yield Finding("first-password", "warning", first_few(names), message)
 
 
 def _notes(steps: Sequence[Action]) -> Iterator[Finding]:

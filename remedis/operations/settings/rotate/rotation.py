@@ -59,7 +59,12 @@ class Rotation:
                 )
         if group.sentinels and re.search(r"""[\s"']""", self.new):
             raise Failure("Sentinel saves a password without quotes, and would not start with a space or a quote in it")
-        self._servers = [ServerUsers(context, member, persist) for member in group.live]
+        servers = [ServerUsers(context, member, persist) for member in group.live]
+        open_ones = [each.member for each in servers if each.live[self.name].is_open]
+        is_a_change = self.old and len(open_ones) < len(servers)
+        # Nobody has asked for a first password on a server that the inventory lacks, and its clients give none.
+        self.left_open = [member.name for member in open_ones if is_a_change and not member.host.listed]
+        self._servers = [each for each in servers if each.member.name not in self.left_open]
         # The Sentinels whose own password is this one.
         self._sharing = [each for each in group.live_sentinels if each.server.endpoint.password == self.new]
 
@@ -71,8 +76,8 @@ class Rotation:
 
     @property
     def connections(self) -> list[ReadOnlyServer]:
-        """The connections to the group's servers, and to the Sentinels that share their password."""
-        return [each.server for each in self.group.live] + [each.server for each in self._sharing]
+        """The connections to the servers whose password changes, and to the Sentinels that share it."""
+        return [each.member.server for each in self._servers] + [each.server for each in self._sharing]
 
     @property
     def is_open(self) -> bool:
@@ -149,7 +154,7 @@ class Rotation:
 
     @cached_property
     def _server_names(self) -> list[str]:
-        return [member.name for member in self.group.live]
+        return [each.member.name for each in self._servers]
 
     def _move_replica(self, member: Member) -> MoveReplica | None:
         """Return the step that sets and saves the new masterauth, or None if the server needs no such step.
