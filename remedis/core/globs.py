@@ -4,12 +4,14 @@ import os
 import re
 from collections.abc import Iterable, Sequence
 
+from remedis.core.text import show
+
 _TOKEN = re.compile(rb"\\.|\[\^?(?:\\.|[^\]])*\]?|.", re.DOTALL)
 _CLASS_ITEM = re.compile(rb"\\(.)|([^\]])-(.)|([^\]])", re.DOTALL)
 
 
 def compile_glob(pattern: bytes) -> re.Pattern[bytes]:
-    """Return a regular expression whose `fullmatch` agrees with SCAN's MATCH."""
+    """Return a regular expression whose `fullmatch` agrees with SCAN's MATCH, for an `unambiguous_glob`."""
     pieces = [b""]
     for token in _TOKEN.findall(pattern):
         if token == b"*":
@@ -21,6 +23,25 @@ def compile_glob(pattern: bytes) -> re.Pattern[bytes]:
     # Atomic groups keep a pattern with many stars from backtracking exponentially.
     middle = b"".join(b"(?>.*?%b)" % piece for piece in pieces[1:-1])
     return re.compile(pieces[0] + middle + b".*" + pieces[-1], re.DOTALL)
+
+
+def unambiguous_glob(pattern: bytes) -> bytes:
+    """Return the pattern. Raise ValueError if it has a range that a server does not read as people mean it."""
+    for token in _TOKEN.findall(pattern):
+        if not token.startswith(b"["):
+            continue
+        for _, low, high, _ in _CLASS_ITEM.findall(token[1:].removeprefix(b"^")):
+            if high in (b"]", b"\\"):
+                raise ValueError(
+                    f"in {show(pattern)}, Redis reads -{high.decode()} as the end of a range; "
+                    "for a hyphen, put it first, as in [-a-z_]"
+                )
+            # The server compares C chars, which are signed on x86 and unsigned on ARM.
+            if low.isascii() != high.isascii():
+                raise ValueError(
+                    f"in {show(pattern)}, a range has only one end in ASCII; servers differ on what that matches"
+                )
+    return pattern
 
 
 def escape_glob(literal: bytes) -> bytes:

@@ -14,6 +14,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, Wi
 from pydantic.fields import FieldInfo
 
 from remedis.core.errors import UsageError
+from remedis.core.globs import unambiguous_glob
 from remedis.core.text import HIDDEN, did_you_mean, hide_url_passwords, is_secret, parse_name, show
 from remedis.core.units import exact_duration, exact_size, parse_duration, parse_size
 
@@ -161,10 +162,10 @@ def _name(value: object) -> bytes:
 
 
 def _pattern(value: object) -> bytes:
-    """Return an option's value as a pattern. Raise ValueError if it is empty."""
+    """Return an option's value as a pattern. Raise ValueError if it is empty or ambiguous."""
     if not (pattern := _name(value)):
         raise ValueError("is empty")
-    return pattern
+    return unambiguous_glob(pattern)
 
 
 def parse_count(value: object) -> int:

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 from remedis.core.documents import Unsafe
 from remedis.core.errors import UsageError
+from remedis.core.globs import unambiguous_glob
 from remedis.core.options import as_written, to_bool
 from remedis.core.secrets import remember_password
 from remedis.core.text import did_you_mean, parse_name
@@ -84,7 +85,9 @@ class Host:
                 f"{self.variables.place('redis_instances')}: remedis does not read redis_instances, and so sees only "
                 "port 6379. List each server as a host of its own, with ansible_host and redis_port"
             )
-        for name, (_, place) in self.variables.defined.items():
+        for name, (value, place) in self.variables.defined.items():
+            if name in ("redis_db", "redis_database") and str(value) != "0":
+                yield f"{place}: remedis does not read {name}. A task works on database 0, unless you give it --db"
             if (meant := _nearly(name)) and meant not in self.variables:
                 yield f"{place}: remedis does not read {name}. Did you mean {meant}?"
 
@@ -242,7 +245,8 @@ def _patterns(value: object) -> tuple[bytes, ...]:
         raise ValueError(f"""{value!r} may be one pattern or several; write a list, such as ["a:*", "b:*"]""")
     if isinstance(value, dict):
         raise ValueError("expected a list of patterns")
-    return tuple(parse_name(as_written(pattern)) for pattern in (value if isinstance(value, list) else [value]))
+    listed = value if isinstance(value, list) else [value]
+    return tuple(unambiguous_glob(parse_name(as_written(pattern))) for pattern in listed)
 
 
 def _ssh_options(value: object) -> tuple[tuple[str, str], ...]:

@@ -24,6 +24,9 @@ def select(pattern: str, hosts: Collection[str], groups: Mapping[str, list[str]]
     if not terms or _TERM.sub("", pattern).count("[") or any(not term.lstrip("!&") for term in terms):
         raise UsageError(f"{pattern!r} is not a host pattern")
     unions = [term for term in terms if term[0] not in "&!"]
+    # Otherwise "$GROUP:!a" with an empty variable would mean every host but a.
+    if not unions and pattern.lstrip().startswith((":", ",")):
+        raise UsageError(f"{pattern!r} begins with an empty term; is a variable empty?")
     # As in Ansible, a name that is both a host and a group means the host, except after & or !.
     chosen = {host for term in unions for host in ([term] if term in hosts else _match(term, hosts, groups))}
     chosen = chosen if unions else set(hosts)
