@@ -23,7 +23,8 @@ ALIASES = {
     "-t": "--tags",
 }
 _NEVER_A_VALUE = ("-i", "-C")
-_SEVERAL_PAIRS = re.compile(r"\w+=[^\s'\"]*( +\w+=[^\s'\"]*)+")
+# Double quotes around a backslash are redis-cli's form of a binary name, and stay.
+_PAIR = re.compile(r"""\s*(\w+)=(?:'([^']*)'|"([^"\\]*)"|("[^"]*"|(?:\{\{.*?\}\}|[^\s'"])*+))(?:\s+|$)""")
 
 
 @dataclass(frozen=True)
@@ -98,9 +99,16 @@ def parse(
             hint = did_you_mean(name, by_name)
             raise UsageError(f"there is no flag {name}.{hint or ' See --help.'}")
         _store(by_name[name], value if equals else None, rest, given)
-        if name == "--var" and not word.startswith(name) and _SEVERAL_PAIRS.fullmatch(given["var"][-1]):
-            given["var"][-1:] = given["var"][-1].split()  # as Ansible reads -e "a=1 b=2"
+        if name == "--var" and not word.startswith(name):
+            given["var"][-1:] = _pairs_in(given["var"][-1])
     return given, []
+
+
+def _pairs_in(text: str) -> list[str]:
+    """Return each NAME=VALUE in the value of -e, as Ansible reads "a=1 b='x y'". Other text stays whole."""
+    if not text or _PAIR.sub("", text):
+        return [text]
+    return [f"{name}={''.join(value)}" for name, *value in _PAIR.findall(text)]
 
 
 def _store(known: Flag, value: str | None, rest: Iterator[str], given: dict[str, Any]) -> None:

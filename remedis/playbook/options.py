@@ -21,9 +21,11 @@ def _extra_variables(given: object) -> dict[str, Any]:
     pairs: dict[str, Any] = {}
     for item in given if isinstance(given, list | tuple) else [given]:
         if isinstance(item, str) and item.startswith("@"):
-            pairs[item.removesuffix("=")] = ""
+            new = {item.removesuffix("="): ""}
         else:
-            pairs |= as_pairs(json.loads(item) if isinstance(item, str) and item.startswith("{") else item)
+            new = as_pairs(json.loads(item) if isinstance(item, str) and item.startswith("{") else item)
+        # A name that is given again moves to the end, so that it wins over an @FILE in between.
+        pairs = {name: value for name, value in pairs.items() if name not in new} | new
     return pairs
 
 
