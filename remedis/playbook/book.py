@@ -107,10 +107,15 @@ class Book:
         return found
 
     def _read_vars(self, path: Path) -> dict[str, Definition]:
-        """Return a file's variables, read once, and warn of those that count only in the inventory."""
+        """Return a file's variables, read once, and warn of those that count only in the inventory.
+
+        Raise UsageError for a redis_protect that the inventory lacks.
+        """
         if path not in self.vars_files:
             self.vars_files[path] = read_variables(path, self.fleet.vault)
             for name, (_, place) in self.vars_files[path].items():
+                if name == "redis_protect" and not any(name in host.variables for host in self.fleet.usable):
+                    raise UsageError(f"{place}: redis_protect protects keys only in the inventory; move it there")
                 if INVENTORY_ONLY.fullmatch(name):  # such a file often serves Ansible's roles too
                     self.fleet.warnings.append(f"{place}: remedis connects by the inventory's {name}, not by this one")
         return self.vars_files[path]

@@ -1,14 +1,16 @@
 """The flags that choose keys. A key must pass every one."""
 
+import re
 from collections.abc import Callable
 from itertools import filterfalse
 from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field, WithJsonSchema, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema, model_validator
 
 from remedis.core.errors import UsageError
 from remedis.core.globs import compile_globs
 from remedis.core.options import Count, File, Glob, Metavar, Name, Options, Period, Repeated, Size, parse_count
+from remedis.core.text import show
 from remedis.inventory.host import Host
 
 KeyType = Literal["string", "list", "hash", "set", "zset", "stream"]
@@ -29,6 +31,15 @@ def _type_name(value: object) -> str:
     return str(value).lower().replace("sortedset", "zset")  # as the CSV of bigkeys spells it
 
 
+def _one_pattern(pattern: bytes) -> bytes:
+    """Return a value of --exclude. Raise ValueError if it looks like a list, such as a:*,b:*, which spares nothing."""
+    if re.search(rb"\*[, ] *\w.*\*", pattern):
+        raise ValueError(
+            f"{show(pattern)} may be several patterns; give each on its own. If it is one, write [,] or [ ]"
+        )
+    return pattern
+
+
 Databases = Annotated[
     int | str, BeforeValidator(_database), WithJsonSchema({"type": ["integer", "string"]}), Metavar("N|all")
 ]
@@ -38,7 +49,9 @@ class KeyFilters(Options):
     """The filters that reports share with the tasks that change keys."""
 
     match: Repeated[Glob] = Field((), description="Keys that match this pattern, as in SCAN. Repeatable.")
-    exclude: Repeated[Glob] = Field((), description="Not the keys that match this pattern. Repeatable.")
+    exclude: Repeated[Annotated[Glob, AfterValidator(_one_pattern)]] = Field(
+        (), description="Not the keys that match this pattern. Repeatable."
+    )
     type: Repeated[Annotated[KeyType, BeforeValidator(_type_name)]] = Field(
         (), description="Only keys of this type. Repeatable."
     )
