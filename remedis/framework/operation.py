@@ -45,6 +45,7 @@ class Behaviour:
     impact: Impact
     endless: bool = False  # it runs until it is stopped
     all_at_once: bool = False  # its jobs must overlap, as endless ones do, so --forks does not bound them
+    names_its_keys: bool = False  # it never scans, so a slot that moves hides no key from it
 
 
 class PlanAgain(Exception):

@@ -215,6 +215,7 @@ class Job:
         """
         rechecks = self._behaviour.scope is Scope.KEYSPACE and not self._check
         fingerprint = self._context.keyspace.router.fingerprint if rechecks else None
+        run_ids = self._run_ids() if rechecks else set()
         changes = self._recorder.changes
         began = time.monotonic()
         scans = self._context.keyspace.router.scans if rechecks else 0
@@ -225,7 +226,7 @@ class Job:
             # A named key is found wherever it has moved, and the next item of a loop would notice a failover.
             if rechecks and self._is_in_loop and self._context.keyspace.router.scans == scans:
                 rechecks = time.monotonic() - began > _SKIP_RECHECK_BELOW
-            if rechecks and self._has_moved(fingerprint, changed=self._recorder.changes > changes):
+            if rechecks and self._has_moved(fingerprint, run_ids, changed=self._recorder.changes > changes):
                 self._take_lock()
                 return _KEEPS_MOVING
             self._require_primary()
@@ -239,14 +240,21 @@ class Job:
             return str(fault).rstrip(".")
         return None
 
-    def _has_moved(self, fingerprint: object, *, changed: bool) -> bool:
+    def _has_moved(self, fingerprint: object, run_ids: set[str], *, changed: bool) -> bool:
         """Read the topology again, and return whether it differs from the `fingerprint` taken before the pass.
 
         A migrating slot counts too, if the pass has `changed` anything. Either can have hidden keys from the pass.
+        For a task that names its keys, only the loss of one of the primaries in `run_ids` counts.
         """
         router = self._context.keyspace.router
         router.refresh()
+        if self._behaviour.names_its_keys:
+            return not run_ids <= self._run_ids()
         return router.fingerprint != fingerprint or (router.has_open_slots and changed)
+
+    def _run_ids(self) -> set[str]:
+        """Return the run ids of the keyspace's primaries."""
+        return {primary.about.get("run_id", "") for primary in self._context.keyspace.primaries}
 
     def _require_primary(self) -> None:
         """Raise TransientError if a task that writes to a keyspace would use a primary that Sentinel has replaced."""

@@ -32,6 +32,14 @@ from remedis.toolkit.keys.transfer.writes import Write
 
 # With --run the goal is to take that run back, so whatever is left out is a failure.
 _LEFT_UNDONE = {"changed-since", "expired", "newer-data", "older-version", "stream-state-lost", "field-ttls-lost"}
+_STARTED_OVER = (
+    "the restore started over after a fault. A key that the application had removed meanwhile, "
+    "such as an emptied queue, may have come back twice"
+)
+
+
+class _WritingPlans(set[int]):
+    """The numbers of a job's plans that had something to write."""
 
 
 class Restore(DatabaseOperation[RestoreStep]):
@@ -86,7 +94,9 @@ class Restore(DatabaseOperation[RestoreStep]):
     @property
     def behaviour(self) -> Behaviour:
         """The scope and the impact. It counts as removing, except for a restore from dumps without --replace."""
-        return Behaviour(self.scope, Impact.CHANGES if self._reads_dumps and not self.replace else Impact.REMOVES)
+        impact = Impact.CHANGES if self._reads_dumps and not self.replace else Impact.REMOVES
+        # A needless second pass would put back what the application has taken since the first, such as a queue's jobs.
+        return Behaviour(self.scope, impact, names_its_keys=True)
 
     @property
     def only(self) -> RunPart | None:
@@ -160,7 +170,12 @@ class Restore(DatabaseOperation[RestoreStep]):
             events = ArchivePlan(self).events(self.archive, context)
         else:
             events = DumpPlan(self, context).events()
+        writing = context.job.kept(_WritingPlans)
         for event in events:
+            if isinstance(event, Step) and not context.run.check and context.job.plans not in writing:
+                if writing:
+                    yield self.judged(Finding("started-over", "warning", context.host.name, _STARTED_OVER), context)
+                writing.add(context.job.plans)
             yield self.judged(event, context) if isinstance(event, Finding) else event
 
     def apply(self, work: RestoreStep, context: ApplyContext) -> Iterator[Event]:
