@@ -179,7 +179,7 @@ class JobPlanner:
         identity = member.replication_id if by_server else member.keyspace_id
         group = self._groups.setdefault(identity, [])
         group.append(member)
-        size = len(member.nodes) if member.nodes and not by_server else _expected_size(group, by_server)
+        size = len(member.nodes) if member.nodes and not by_server else _expected_size(group)
         if size is not None and len({other.run_id for other in group}) >= size and not self._waits_for_all:
             yield from self._jobs_of_group(identity)
 
@@ -287,15 +287,13 @@ def _failed(operation: Operation[Any], host: Host, error: Exception) -> Result:
     return Result(operation.task(), host.name, status, message)
 
 
-def _expected_size(group: list[Member], by_server: bool) -> int | None:
+def _expected_size(group: list[Member]) -> int | None:
     """Return how many servers a replication group has, or None while the members so far cannot tell.
 
-    With `by_server`, replicas of replicas count too.
+    Replicas of replicas count too, or a job's members would depend on which servers answer first.
     """
-    if not (primary := next((member for member in group if member.is_primary), None)):
+    if not any(member.is_primary for member in group):
         return None
-    if not by_server:
-        return 1 + len(replicas_in(primary.replication))
     ports = {str(member.host.endpoint.port) for member in group}  # a replica may have replicas of its own
     if not all(member.is_primary or member.replication["master_port"] in ports for member in group):
         return None

@@ -2,12 +2,13 @@
 
 import shutil
 import signal
+import time
 
 import pytest
 
 from remedis.sandbox.servers import wait_until
 from tests.support.cli import finish, start
-from tests.support.fleets import Fleet, Supervisor, program_of
+from tests.support.fleets import Fleet, Supervisor, forwarded, program_of
 from tests.support.servers import client
 
 
@@ -101,3 +102,15 @@ def test_a_server_is_restarted_again_for_a_program_that_came_after_its_turn(sand
         outcome = fleet.run("restart")
         assert outcome.code == 0, outcome.text
         assert fleet.replica.client.info("server")["redis_version"].startswith("7.4")
+
+
+def test_a_killed_restart_of_a_chain_goes_on_where_it_was(sandbox):
+    fleet = Fleet(sandbox, "plain")
+    fleet.servers.append(last := sandbox.replica(fleet.replica, name="cache-3"))
+    with Supervisor(fleet.servers) as supervisor, forwarded([last]) as (proxy,):
+        proxy.before("INFO", lambda: time.sleep(1), at=[1])  # the end of the chain answers last
+        kill_while_the_role_is_lent(fleet, supervisor)
+        outcome = fleet.run("restart")
+        assert outcome.code == 0, outcome.text
+        assert supervisor.restarts == ["cache-3", "cache-2", "cache-1"]
+        assert client(last).info("replication")["master_port"] == fleet.replica.port
