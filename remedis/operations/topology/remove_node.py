@@ -18,11 +18,12 @@ from remedis.framework.steps import Action, Actions
 from remedis.inventory.fleet import Fleet
 from remedis.inventory.host import Host
 from remedis.keyspace.keyspace import ReadOnlyKeyspace
-from remedis.keyspace.members import identify
+from remedis.keyspace.members import Member, identify
 from remedis.keyspace.records import ReadOnlyRecords
 from remedis.keyspace.routing import Router
 from remedis.server.network import Network
 from remedis.server.session import Session
+from remedis.toolkit.groups.handover import disconnect_subscribers
 from remedis.toolkit.groups.membership import forget
 from remedis.toolkit.groups.operation import (
     GroupOperation,
@@ -82,6 +83,8 @@ class ForgetNode(Action):
         removed = context.records.get(context.keyspace, _REMOVED) or []
         context.records.put(context.keyspace, _REMOVED, [*removed, self.node_id, leaving.host.endpoint.address])
         yield from forget(context, group, leaving)
+        if leaving.connection:
+            yield from _send_subscribers_away(context, leaving)
         yield from self.effects()
 
     def _not_ready(self, group: Group) -> str | None:
@@ -197,6 +200,20 @@ class RemoveNode(GroupOperation):
             elif group.is_dead(member):
                 names.add(member.name)
         return names
+
+
+def _send_subscribers_away(context: ApplyContext, removed: Member) -> Iterator[Finding]:
+    """Disconnect a removed node's subscribers, and yield a warning if it had any, or if that fails.
+
+    Other clients get CLUSTERDOWN there. A subscriber gets no error, and no message of the cluster either.
+    """
+    try:
+        if not (subscribers := disconnect_subscribers(context, removed)):
+            return
+        message = f"had {count(subscribers, 'subscriber')}, now disconnected. One that comes back here gets no messages"
+    except Failure as cause:
+        message = f"may keep subscribers, which get no more messages: {cause}"
+    yield Finding("clients-not-told", "warning", removed.name, f"{message}. Stop this server")
 
 
 def _unknown_nodes(run: Run, fleet: Fleet, hosts: Sequence[Host], words: set[str]) -> set[str]:

@@ -387,16 +387,22 @@ def send_clients_away(context: ApplyContext, old_primary: Member) -> list[Findin
     """
     try:
         ask(context, old_primary, "CLIENT", "KILL", "TYPE", "normal")
-        server = context.writable(old_primary.server)
-        # By id, since our lock is a subscription too. That kill has left few other clients to list.
-        clients = read_clients(server, allow_stall=True)
-        subscribers = [each.id for each in clients if "P" in each.flags and not each.is_part_of_the_fleet]
-        for batch in server.session.batches().split(subscribers):
-            server.pipeline([("CLIENT", "KILL", "ID", each) for each in batch])
+        disconnect_subscribers(context, old_primary)
     except Failure as cause:
         message = f"may keep clients that take it for the primary: {cause}. CLIENT KILL TYPE normal and pubsub end that"
         return [Finding("clients-not-told", "warning", old_primary.name, message)]
     return []
+
+
+def disconnect_subscribers(context: ApplyContext, member: Member) -> int:
+    """Disconnect the applications' subscribers from a server that no longer serves, and return how many there were."""
+    server = context.writable(member.server)
+    # By id, since our lock is a subscription too.
+    clients = read_clients(server, allow_stall=True)
+    subscribers = [each.id for each in clients if "P" in each.flags and not each.is_part_of_the_fleet]
+    for batch in server.session.batches().split(subscribers):
+        server.pipeline([("CLIENT", "KILL", "ID", each) for each in batch])
+    return len(subscribers)
 
 
 def _replicas_not_online(group: Group, primary: Member) -> set[str | None]:

@@ -165,3 +165,16 @@ def test_a_replica_that_cannot_log_in_has_not_joined(sandbox):
     outcome = fleet.run("add-node", "--limit", "new", "--replica-of", "cache-1")
     assert outcome.code == 1, outcome.text
     assert "has no link" in outcome.findings["replica-lag"]["message"]
+
+
+@pytest.mark.slow
+def test_subscribers_are_sent_away_from_a_removed_node(sandbox):
+    fleet = Fleet(sandbox, "cluster")
+    leaving = client(fleet.replica)
+    with leaving.pubsub() as subscriber:
+        subscriber.subscribe("orders")
+        wait_until(lambda: leaving.pubsub_numsub("orders")[0][1], "it has subscribed")
+        outcome = fleet.run("remove-node", "--node", fleet.replica.name)
+        assert outcome.code == 0, outcome.text
+        assert leaving.pubsub_numsub("orders")[0][1] == 0
+        assert outcome.findings["clients-not-told"]["subject"] == fleet.replica.name
