@@ -186,3 +186,14 @@ def test_the_plan_names_each_server_that_would_answer_reads_without_its_data(san
         outcome = fleet.run("restart", "--check")
     assert outcome.code == 0, outcome.text
     assert {each["subject"] for each in outcome.result["findings"] if each["code"] == "stale-reads"} == named
+
+
+@pytest.mark.parametrize(("keys", "named"), [(10, set()), (8000, {"cache-1"})])
+def test_the_plan_says_that_a_full_cache_will_evict(sandbox, keys, named):
+    fleet = Fleet(sandbox, "plain", 0, ["save 3600 1", "maxmemory 8mb", "maxmemory-policy allkeys-lru"])
+    for first in range(0, keys, 10):
+        fleet.servers[0].client.pipeline([("SET", number, "x" * 1000) for number in range(first, first + 10)])
+    with Supervisor(fleet.servers):
+        outcome = fleet.run("restart", "--check")
+    assert outcome.code == 0, outcome.text
+    assert {each["subject"] for each in outcome.result["findings"] if each["code"] == "near-maxmemory"} == named

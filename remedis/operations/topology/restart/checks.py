@@ -32,6 +32,7 @@ from remedis.toolkit.groups.settings import (
     require_defaults,
 )
 from remedis.toolkit.groups.successor import commands_in_use, library_count, users_from
+from remedis.toolkit.keys.headroom import Memory
 
 # With another value of these, the server would not come back as the same member at the same place.
 _PLACE = {"port": "6379", "tls-port": "0", "cluster-enabled": "no", "cluster-config-file": "nodes.conf"}
@@ -101,6 +102,12 @@ def check_server(context: PlanContext, group: Group, member: Member, roles: Role
             "them the values of an old dump. Keep readers away from it, or set `save` first"
         )
         yield Finding("stale-reads", "warning", member.name, message)
+    if member.is_primary and (memory := Memory.of(member.server)).evicts and not memory.room:
+        message = (
+            f"is about at its maxmemory, so the restart can make it evict keys ({memory.policy}). To keep them, raise "
+            "maxmemory on it and its replicas first"
+        )
+        yield Finding("near-maxmemory", "warning", member.name, message)
 
 
 def _would_answer_without_its_data(group: Group, member: Member) -> bool:
