@@ -2,7 +2,9 @@
 
 import os
 import shlex
+import shutil
 import signal
+import time
 
 import pytest
 
@@ -486,3 +488,54 @@ def test_a_restart_can_add_an_address(sandbox):
     assert fleet.run("harden", "--only", "--at-restart", "--set", f"bind={HOST} 127.0.0.2").code == 0
     with Supervisor(fleet.servers):
         assert fleet.run("restart").code == 0
+
+
+@pytest.mark.parametrize("ttl", [None, 86_400])
+def test_a_server_that_comes_back_empty_fails_the_run_and_its_rerun(sandbox, ttl):
+    fleet = Fleet(sandbox, "plain", 0, ["save 3600 1"])
+    for number in range(50):
+        client(fleet.servers[0]).set(number, "session", ex=ttl)
+    with Supervisor(fleet.servers) as supervisor:
+        supervisor.signal = signal.SIGKILL
+        supervisor.before_restart = (fleet.servers[0].folder / "dump.rdb").unlink
+        first, second = fleet.run("restart"), fleet.run("restart")
+    assert "came back with 0 keys" in first.result["message"]
+    assert "came back with 0 keys" in second.findings["keys-missing"]["message"]
+    assert second.code == 1
+
+
+def test_keys_that_expire_during_a_restart_are_no_loss(sandbox):
+    fleet = Fleet(sandbox, "plain", 0, ["save 3600 1"])
+    due = time.time() + 4
+    for number in range(50):
+        client(fleet.servers[0]).set(number, "session", pxat=int(due * 1000))
+    with Supervisor(fleet.servers) as supervisor:
+        supervisor.before_restart = lambda: wait_until(lambda: time.time() > due, "the keys are due")
+        outcome = fleet.run("restart")
+    assert outcome.code == 0, outcome.text
+
+
+@pytest.mark.any_server
+def test_a_relative_dir_is_refused_until_it_is_saved_whole(sandbox):
+    fleet = Fleet(sandbox, "plain", 0, ["save 3600 1"])
+    (server,) = fleet.servers
+    server.call("SET", "a", 1)
+    add_line(server, "dir ./")
+    assert "no absolute `dir`" in refusal(fleet)
+    assert fleet.run("harden", "--only", "--set", f"dir={server.folder}").code == 0
+    with Supervisor(fleet.servers):
+        assert fleet.run("restart").code == 0
+
+
+@pytest.mark.any_server
+def test_a_server_that_comes_back_in_another_folder_fails_the_run(sandbox, tmp_path):
+    fleet = Fleet(sandbox, "plain", 0, ["save 3600 1"])
+    (server,) = fleet.servers
+    server.call("SET", "balance", "old")
+    server.call("SAVE")
+    shutil.copy(server.folder / "dump.rdb", tmp_path)
+    server.call("SET", "balance", "new")
+    with Supervisor(fleet.servers) as supervisor:
+        supervisor.before_restart = lambda: add_line(server, f"dir {tmp_path}")
+        outcome = fleet.run("restart")
+    assert f"its data is in {server.folder}" in outcome.result["message"]

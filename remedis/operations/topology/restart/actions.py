@@ -3,7 +3,7 @@
 import time
 from collections.abc import Collection, Generator, Iterator, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 from remedis.core.errors import Failure, TransientError
 from remedis.core.results import Change, Finding
@@ -17,6 +17,7 @@ from remedis.keyspace.members import Member
 from remedis.keyspace.replication import catches_up
 from remedis.operations.topology.restart.checks import is_durable, require_sentinel_quorum, saves_its_data
 from remedis.operations.topology.restart.goal import RestartGoal, answering
+from remedis.operations.topology.restart.holdings import Holdings
 from remedis.operations.topology.restart.snapshot import PAUSE_MS, holding_writes, save
 from remedis.server.info import Release
 from remedis.toolkit.config.logins import live_users, lost_access
@@ -31,6 +32,7 @@ from remedis.toolkit.groups.versions import can_load
 
 _COMMAND_SENT = "sent-restart"
 _UNVERIFIED = "unverified-restart"  # the old run id of a server without a replica, until its data is seen again
+_HELD = "held-before-restart"  # the Holdings of that server
 _AWAITED_NODE = "awaited-node"  # the name and id of a cluster node, from its restart until it is a member again
 _AWAITED_FOR = 86_400  # seconds
 _COMMAND_GRACE = 30.0  # seconds for which the command of a killed run may still be at work
@@ -182,28 +184,28 @@ class RestartServer(_RestartStep):
             raise Failure(f"{name} has no replica and saves nothing to disk, so it would come back empty")
         began = time.monotonic()
         if _serves(member) and saves_its_data(member):
-            lasting = yield from self._save_and_restart(context, group, log)
+            held = yield from self._save_and_restart(context, group, log)
         else:
-            lasting = _lasting_keys(member)
+            held = Holdings.of(member)
             yield from self._restart(context, group, log)
         group = yield from wait_for(context, unsettled)
         yield Tally(no_primary_ms=round((time.monotonic() - began) * 1000) if _serves(member) else 0)
         restarted = group.member(name)
-        # Clients may have deleted some by now.
-        if (
-            keys := max(restarted.server.key_count(), int(restarted.info.get("rdb_last_load_keys_loaded", 0)))
-        ) < lasting * 0.99:
-            raise Failure(f"{name} came back with {count(keys, 'key')}, and it had {lasting:,} or more{log.quote()}")
+        if loss := held.loss(restarted):
+            raise Failure(f"{loss}{log.quote()}")
         if rejected := int(restarted.info.get("unexpected_error_replies", 0)):
             raise Failure(
                 f"{name} has rejected {count(rejected, 'command')} of its AOF, and lacks those writes. Copy its AOF "
                 f"before it is rewritten{log.quote()}"
             )
         context.records.remove(restarted.server, _UNVERIFIED)
+        context.records.remove(restarted.server, _HELD)
         return group
 
-    def _save_and_restart(self, context: ApplyContext, group: Group, log: ServerLog) -> Generator[Event, None, int]:
-        """Pause the server's writes, save its data, and restart it. Return how many keys without a TTL it had.
+    def _save_and_restart(
+        self, context: ApplyContext, group: Group, log: ServerLog
+    ) -> Generator[Event, None, Holdings]:
+        """Pause the server's writes, save its data, and restart it. Return what it held.
 
         If the restart fails, the pause is left to run out, since the command may still end the process.
         """
@@ -211,7 +213,8 @@ class RestartServer(_RestartStep):
         member = group.member(self.host.name)
         with holding_writes(context, member) as hold:
             yield from save(context, name, hold)
-            lasting = _lasting_keys(member)
+            held = Holdings.of(member)
+            context.records.put(member.server, _HELD, asdict(held))
             context.records.put(member.server, _UNVERIFIED, self.goal.run_ids[name])
             hold.is_left_to_lapse = True  # a command that fails or is slow may still end the process
             try:
@@ -224,7 +227,7 @@ class RestartServer(_RestartStep):
                     f"{PAUSE_MS // 1000} s. A restart after that can lose those that it takes from then on. If none "
                     "is pending, CLIENT UNPAUSE ends the pause now"
                 ) from None
-        return lasting
+        return held
 
     def _give_the_role_back(self, context: ApplyContext) -> Iterator[Event]:
         """Run the `take_back` steps if the server is still healthy. A failure of theirs is ignored."""
@@ -269,23 +272,21 @@ def require_same_node(context: PlanContext, group: Group) -> None:
 
 
 def unverified_restarts(context: PlanContext, group: Group, goal: RestartGoal) -> Iterator[Finding]:
-    """Yield a warning for each server without a replica that has restarted, and whose data was never verified.
+    """Yield a finding for each server without a replica that has restarted, and was never seen with its data.
 
-    That happens when remedis ends after it has sent the restart command.
+    It is critical if the server lacks that data now. Otherwise remedis had ended after it sent the restart command.
     """
     for member in group.live:
         old = goal.run_ids.get(member.name)
         if old and old != member.run_id and context.records.get(member.server, _UNVERIFIED) == old:
+            if (held := context.records.get(member.server, _HELD)) and (loss := Holdings(**held).loss(member)):
+                yield Finding("keys-missing", "critical", member.name, loss)
+                continue
             message = (
                 "has restarted, and remedis could not verify its data. If the pause of its writes had ended by then, "
                 "it may have lost those that it took afterwards"
             )
             yield Finding("not-checked", "warning", member.name, message)
-
-
-def _lasting_keys(member: Member) -> int:
-    """Return how many of a server's keys have no TTL."""
-    return sum(int(each["keys"]) - int(each["expires"]) for each in member.server.databases().values())
 
 
 def _still_runs(member: Member) -> bool:

@@ -21,6 +21,7 @@ from remedis.toolkit.config.live import read_live
 from remedis.toolkit.config.loading import refused_lines
 from remedis.toolkit.config.logins import DEFAULT_USER, User, live_users, lost_logins, refused_login, unsaved_logins
 from remedis.toolkit.config.neighbours import shared_data_file
+from remedis.toolkit.config.restart_command import unit_of
 from remedis.toolkit.groups.persistence import config_files, has_its_role_saved, role_obstacle
 from remedis.toolkit.groups.picture import Group
 from remedis.toolkit.groups.planner import Roles, replicas_of
@@ -168,10 +169,26 @@ def _check_files(
             "it has no replica, so with their min-replicas-to-write it would refuse all writes. Run `remedis harden "
             "--only --set min-replicas-to-write=0` first"
         )
+    if unknown_folder := _unknown_folder(files, member):
+        if has_the_only_copy or member.node:
+            harms.append(unknown_folder)
+        else:
+            yield Finding("not-checked", "warning", member.name, unknown_folder)
     if harms:
         raise Failure(f"{member.name} is not restarted with its files as they are: {harms[0]}")
     _require_lasting_logins(files, member, primary, upgrade)
     yield from _check_settings(context, files, member)
+
+
+def _unknown_folder(files: ConfigFiles, member: Member) -> str | None:
+    """Return a complaint if the server's `dir` depends on where it is started. A systemd unit keeps that place."""
+    if unit_of(member.host) or (files.at_start("dir") or "").startswith("/"):
+        return None
+    now = shlex.quote(f"dir={member.server.setting('dir') or 'FOLDER'}")
+    return (
+        "its files name no absolute `dir`, so it would look for its data wherever its restart command runs. Run "
+        f"`remedis harden --only --set {now}` first"
+    )
 
 
 def _changes_at_restart(files: ConfigFiles, member: Member) -> Iterator[str]:

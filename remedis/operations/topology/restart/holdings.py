@@ -1,0 +1,51 @@
+"""What a server without a replica holds before its restart, and whether it has come back with that."""
+
+import time
+from dataclasses import dataclass
+from typing import Self
+
+from remedis.core.text import count
+from remedis.keyspace.members import Member
+
+_SAMPLE = 100  # keys of each database
+_MOST_DATABASES = 16  # that are sampled
+# Clients may have deleted some keys by the time that we count. They do that more often to keys with a TTL.
+_LEAST_OF_LASTING, _LEAST_OF_EXPIRING = 0.99, 0.5
+
+
+@dataclass
+class Holdings:
+    """A server's numbers of keys, and the folder in which it saves them."""
+
+    folder: str | None  # None where CONFIG is hidden
+    lasting: int  # keys without a TTL
+    expiring: int
+    expiries: list[float]  # of a sample of the expiring keys, in seconds since 1970
+
+    @classmethod
+    def of(cls, member: Member) -> Self:
+        """Ask a server what it holds now."""
+        databases = member.server.databases()
+        keys, expiring = (sum(int(each[name]) for each in databases.values()) for name in ("keys", "expires"))
+        expiries = []
+        for db in [db for db, each in databases.items() if int(each["expires"])][:_MOST_DATABASES]:
+            server = member.database(db)
+            _, names = server.attempt("SCAN", 0, "COUNT", _SAMPLE) or (0, [])
+            ttls = server.each(("PTTL",), names, allow=("NOPERM", "MOVED", "ASK")) if names else []
+            expiries += [time.time() + ttl / 1000 for ttl in ttls if isinstance(ttl, int) and ttl > 0]
+        return cls(member.server.setting("dir"), keys - expiring, expiring, expiries)
+
+    def loss(self, restarted: Member) -> str | None:
+        """Return a message if the restarted server is seen to lack this data, and else None."""
+        folder = restarted.server.setting("dir")
+        if (self.lasting or self.expiring) and folder and self.folder not in (None, folder):
+            return (
+                f"{restarted.name} came back with `dir {folder}`, and its data is in {self.folder}. Put that `dir` in "
+                "its config file, and start it again"
+            )
+        unexpired = sum(at > time.time() for at in self.expiries) / max(len(self.expiries), 1)
+        least = self.lasting * _LEAST_OF_LASTING + int(self.expiring * unexpired * _LEAST_OF_EXPIRING)
+        keys = max(restarted.server.key_count(), int(restarted.info.get("rdb_last_load_keys_loaded", 0)))
+        if keys < least:
+            return f"{restarted.name} came back with {count(keys, 'key')}, and it had {self.lasting + self.expiring:,}"
+        return None
