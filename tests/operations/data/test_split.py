@@ -123,7 +123,7 @@ def test_what_others_wrote_is_never_overwritten_or_deleted(split, db):
 def test_a_shared_hash_that_existed_before_is_not_touched(split, db):
     db.hset(SOURCE, mapping={"1:name": "a", "2:name": "b", "nameless": "c"})
     db.hset("u:1", "other", "x")
-    assert split("copy", *begin("prefix")).findings.keys() == {"conflict", "misfit"}
+    assert split("copy", *begin("prefix")).findings.keys() == {"conflict", "misfit", "not-copied"}
     assert targets(db) == {b"u:1": {b"other": b"x"}, b"u:2": {b"name": b"b"}}
 
 

@@ -161,3 +161,22 @@ def test_a_split_that_is_abandoned_leaves_the_targets_that_another_relies_on(ser
         assert split(key, "--phase", phase).code == 0
     assert split("first", "--phase", "cleanup").code == 1
     assert db.mget("u:1", "u:2") == [b"a", b"b"]
+
+
+@pytest.mark.any_server
+class TestConflicts:
+    @pytest.mark.parametrize("flags", [[], ["--check", "--allow-touch"]], ids=["run", "check"])
+    def test_a_copy_that_leaves_many_fields_behind_fails(self, split, db, flags):
+        db.mset({f"u:{bucket}": "of another program" for bucket in range(7)})
+        outcome = split("copy", *begin("buckets"), *flags)
+        assert outcome.code == 1
+        assert "300 of its 300 fields" in outcome.findings["not-copied"]["message"]
+
+    def test_prefer_source_is_not_offered_for_a_key_of_others(self, split, db):
+        db.set("u:1:a", "of another program")
+        assert "rename that key" in split("copy", *begin("string")).findings["conflict"]["message"]
+
+    def test_a_check_foretells_that_prefer_source_does_not_settle_it(self, split, db):
+        db.set("u:1:a", "of another program")
+        split("copy", *begin("string"))
+        assert split("cutover", "--prefer", "source", "--check", "--allow-touch").code == 1

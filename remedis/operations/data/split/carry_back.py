@@ -17,7 +17,7 @@ from remedis.operations.data.split.layouts import Content, fingerprint
 from remedis.operations.data.split.lifetimes import outlives
 from remedis.operations.data.split.limits import many_are_gone
 from remedis.operations.data.split.migration import SplitRun
-from remedis.operations.data.split.rules import Row, Verdict
+from remedis.operations.data.split.rules import UNKNOWN, Row, Verdict
 from remedis.operations.data.split.survey import unknown_fields
 from remedis.operations.data.split.target_reader import UNRECOGNISED
 from remedis.toolkit.keys.headroom import Headroom
@@ -39,9 +39,8 @@ class CarryBack:
         self._source = split.comparer.open(source_key)
         self._batches = split.keyspace.session.batches(limit=512)
         # Between the hand-over and the cutover the journal is behind on dual writes, and the targets are the truth.
-        self._from_targets = self._comparer.lead == "targets" or bool(
-            self._journal.marks.get("rolled_back_from_targets")
-        )
+        # Only a forecast meets that, since the rollback brings the journal up to date.
+        self._from_targets = self._comparer.lead == "targets"
         self._comparer.lead = None
         self._usual_types: dict[bytes, bool] | None = None
 
@@ -56,7 +55,7 @@ class CarryBack:
                 if self._should_carry_back(state):
                     changes += 1
                     deletions += state.held is None
-                elif state.verdict is not Verdict.WRITE:
+                elif state.verdict is not Verdict.WRITE or self._from_targets:
                     yield self._conflict(state)
             yield Progress("looking at the targets")
         if self._split.prefer == "target":
@@ -109,7 +108,9 @@ class CarryBack:
                 rows[state.name] = None
             else:
                 expires_at = field_expiries.get(state.name, self._source.expires_at)
-                rows[state.name] = Row(fingerprint(value), expires_at, state.held_fingerprint)
+                # A target that we never wrote may be another program's, so the cleanup must not take it for ours.
+                is_ours = state.row is not None and state.row.written != UNKNOWN
+                rows[state.name] = Row(fingerprint(value), expires_at, state.held_fingerprint if is_ours else UNKNOWN)
         self._journal.put(rows)
         yield Changes(list(rows), "the field as it was", "its target's value")
         yield Tally(carried_back=len(rows))
@@ -157,8 +158,10 @@ class CarryBack:
 
         It is if only the target has changed, or if the targets are the truth. --prefer target adds the conflicts.
         """
-        if state.held is UNRECOGNISED or (state.verdict is Verdict.WRITE and not self._from_targets):
+        if state.held is UNRECOGNISED:
             return False
+        if state.verdict is Verdict.WRITE:  # old code has written the field, or new code has put a value back
+            return self._from_targets and (state.held is None or self._split.prefer == "target")
         field_is_unchanged = (state.row.source if state.row else None) == state.wanted.source
         return field_is_unchanged or self._from_targets or self._split.prefer == "target"
 
@@ -182,7 +185,7 @@ class CarryBack:
     def _conflict(self, state: FieldState) -> Finding:
         """Return the finding that a field and its target have both changed."""
         message = (
-            f"both have changed. Field {show(state.name)} has {_shown(state.value)}, and its target has "
+            f"both may have changed. Field {show(state.name)} has {_shown(state.value)}, and its target has "
             f"{_shown(state.held)}. --prefer target carries it back, and --prefer source keeps the field"
         )
         severity: Severity = "info" if self._split.prefer == "source" else "critical"

@@ -222,11 +222,16 @@ class FieldComparer:
             return Finding("lost", "warning", show(state.cell.place.key), message)
         self.problems["conflicts"] += 1
         cause = "it exists, and remedis did not make it" if state.foreign else "it and its field have both changed"
+        cure = "--prefer settles that"
+        if state.foreign:
+            cure = "rename that key, or choose another --into"
+            cure += "" if self.lead else ". --prefer target accepts the key, and gives up the field's value"
         if state.verdict is Verdict.WRITE:
             cause = "only its field has changed since verify: old code is left, or new code has put a value back"
         elif self.lead == "source" and not state.foreign:
             cause = "it was there before the copy, with something else"
-        message = f"{cause}, so field {show(state.name)} is not carried over; --prefer settles that"
+            cure = "rename that key, or overwrite it with --prefer source"
+        message = f"{cause}, so field {show(state.name)} is not carried over; {cure}"
         return Finding("conflict", "warning", show(state.cell.place.key), message)
 
     def misfit(self, name: bytes, misfit: LayoutMismatch) -> Finding:

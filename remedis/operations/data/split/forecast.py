@@ -63,9 +63,9 @@ class Forecast:
         self._split.limit.require(self._source, self.counts["deleted"], self._source.length)
 
     def require_ready_for_cutover(self) -> None:
-        """Raise Failure if fields do not fit, or without --prefer if there are conflicts or many targets are gone."""
+        """Raise Failure if fields do not fit, or if --prefer leaves conflicts or many gone targets unsettled."""
         problems, prefer = self._comparer.problems, self._split.prefer
-        blocking = problems["misfits"] if prefer else problems.total()
+        blocking = problems["misfits"] if prefer == "target" else problems.total()
         if blocking:
             raise Failure(f"not ready for the cutover, because of {count(blocking, 'difference')}")
         if self._many_gone and not prefer:

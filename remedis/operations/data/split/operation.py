@@ -23,6 +23,7 @@ from remedis.operations.data.split.forecast import Forecast
 from remedis.operations.data.split.handover import plan_handover
 from remedis.operations.data.split.journal import JournalFile, SplitJournal, SplitState
 from remedis.operations.data.split.layouts import Kind, Layout, fingerprint, retired_name
+from remedis.operations.data.split.limits import many_are_gone
 from remedis.operations.data.split.migration import Preference, SplitRun
 from remedis.operations.data.split.rollback import RollBack
 from remedis.operations.data.split.source import require_type
@@ -342,6 +343,7 @@ class Split(DatabaseOperation[Action]):
             pending = yield from self._pending_writes(split, context)
             if self.phase == "copy":
                 yield CopyFields(split, pending, is_last_step=True).as_step()
+                yield from _many_left_behind(split)
             else:
                 yield Follow(split, pending, self.follow_by).as_step()
         if not context.run.check:
@@ -389,6 +391,16 @@ def _verify(split: SplitRun) -> Iterator[Event]:
     yield from verification.findings()
     yield Tally(verification.counts)
     yield Summary(f"{count(verification.counts['differences'], 'difference')}; {verification.describe()}")
+
+
+def _many_left_behind(split: SplitRun) -> Iterator[Finding]:
+    """Yield a critical finding if many fields of the last pass were conflicts or misfits."""
+    problems = split.comparer.problems
+    if left := problems["misfits"] + (0 if split.prefer == "target" else problems["conflicts"]):
+        length = split.keyspace.call(LENGTH_COMMANDS[split.layout.type], split.stages.source_key)
+        if many_are_gone(left, length):
+            message = f"{left:,} of its {count(length, 'field')} cannot be copied; check --into and --layout"
+            yield Finding("not-copied", "critical", show(split.key), message)
 
 
 def _describe_writes(counts: Mapping[str, int], check: bool) -> str:

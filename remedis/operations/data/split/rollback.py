@@ -14,7 +14,8 @@ from remedis.operations.data.split.copy import SplitStep
 from remedis.operations.data.split.journal import SeenRows
 from remedis.operations.data.split.lifetimes import with_changed_ttl
 from remedis.operations.data.split.migration import SplitRun
-from remedis.operations.data.split.rules import Verdict
+from remedis.operations.data.split.rules import UNKNOWN, Row, Verdict
+from remedis.operations.data.split.source import Source
 from remedis.toolkit.keys.reading.elements import ElementReader
 from remedis.toolkit.keys.selection.selector import scanning
 
@@ -55,18 +56,18 @@ class RollBack(SplitStep):
         """Rename the source back if it is retired, then carry back or list what others have written to the targets."""
         effects = self._going_back()
         self._comparer.read_lead()
-        if self._journal.about.stage != "rolled-back":
-            self._journal.marks.set("rolled_back_from_targets", self._comparer.lead == "targets")
         if self._split.stages.retired:
             context.session.require_fenced()
             self._rename_back(context)
         yield from effects
         self._split.confirm_replicas()
+        handed_over = self._comparer.open(self._key) if self._comparer.lead == "targets" else None
         self._journal.enter("rolled-back")
+        if handed_over:
+            yield from self._note_dual_writes(handed_over)
         self._comparer.read_lead()
         if self._carry_back and self._keyspace.call("EXISTS", self._key):
             yield from CarryBack(self._split, self._key).run(context.keyspace)
-            self._journal.marks.set("rolled_back_from_targets", False)
             yield from self._changed_ttls()
             return
         yield from self._changed_ttls()
@@ -79,6 +80,22 @@ class RollBack(SplitStep):
         else:
             yield Finding("source-gone", "warning", show(self._key), "it is gone, so the targets may be the last copy")
             yield Summary("the split is rolled back, but the source is gone")
+
+    def _note_dual_writes(self, source: Source) -> Iterator[Progress]:
+        """Record the source's changes since the hand-over, so that old code's later writes can be told from them.
+
+        Where only the field has changed, either side may be the newer, so it is recorded as a conflict.
+        """
+        rows: dict[bytes, Row | None] = {}
+        for state in self._comparer.compare_all(source, "looking at the source"):
+            if isinstance(state, Progress):
+                self._journal.put(rows)
+                rows = {}
+                yield state
+            elif isinstance(state, FieldState) and state.verdict is Verdict.AGREED:
+                rows[state.name] = None if state.value is None else state.wanted
+            elif isinstance(state, FieldState) and state.verdict is Verdict.WRITE and not state.matches:
+                rows[state.name] = Row(UNKNOWN, UNKNOWN, UNKNOWN)
 
     def _rename_back(self, context: ApplyContext) -> None:
         """Give the retired source its name back. Raise Failure if a key of that name exists again."""

@@ -16,12 +16,12 @@ _LOOKING = Progress("looking at the targets")
 
 
 def note_earlier_keys(split: SplitRun) -> Iterator[Progress]:
-    """Record in the journal the keys that match --into before a dual-write split begins. It does so only once.
+    """Record in the journal the keys that match --into before a split begins. It does so only once.
 
-    Later, they would pass for the application's dual writes.
+    Later, they would pass for targets that the application has made.
     """
     journal, layout = split.journal, split.layout
-    if not journal.about.dual_write or journal.marks.get("surveyed"):
+    if journal.marks.get("surveyed") or (journal.about.copied and not journal.about.dual_write):
         return
     for keys in _matching_keys(split):
         if layout.shares_keys:
