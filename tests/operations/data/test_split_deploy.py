@@ -225,6 +225,28 @@ def test_a_reader_by_hgetex_holds_up_the_cutover(split, server, db):
     assert db.exists(SOURCE)
 
 
+def test_a_cutover_that_prefers_the_targets_still_names_the_readers(split, server, db):
+    split("copy", *DUAL, *begin("string"))
+    both(db, "1:a", "dual")
+    split("verify")
+    words = ["--url", server.url, "--key", SOURCE, "--phase", "cutover", "--quiet-for", "100ms", "--prefer", "target"]
+    process = start("split", *words, "--yes", "--json")
+    while process.poll() is None:
+        db.hget(SOURCE, "1:a")
+        time.sleep(0.01)
+    assert "source-in-use" in finish(process).findings
+
+
+def test_a_carry_back_says_which_fields_it_deletes(split, db):
+    split("copy", *begin("string"))
+    split("cutover")
+    db.delete("u:1:a")
+    assert (
+        "loses 1 field"
+        in split("rollback", "--carry-back", "--check", "--allow-touch").findings["targets-gone"]["message"]
+    )
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_rollback_carries_later_changes_back(split, server, db, layout):
     split("copy", *begin(layout))

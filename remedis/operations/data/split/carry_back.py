@@ -45,7 +45,7 @@ class CarryBack:
         self._usual_types: dict[bytes, bool] | None = None
 
     def forecast(self) -> Generator[Event, None, int]:
-        """Yield the conflicts, and return how many of the source's fields a carry-back would write or delete.
+        """Yield the conflicts and a warning of deletions, and return how many fields a carry-back would change.
 
         Raise Failure if so many targets are gone that they may have been evicted, unless --prefer target accepts it.
         """
@@ -65,6 +65,12 @@ class CarryBack:
                 f"{count(deletions, 'target')} are gone, so nothing is carried back. If the application has deleted "
                 "them, add --prefer target. If they were evicted, roll back without --carry-back."
             )
+        if deletions:
+            message = (
+                f"loses {count(deletions, 'field')} without a target, which new code is taken to have deleted. A field "
+                "that old code alone has added since the hand-over looks the same, and so does an evicted target"
+            )
+            yield Finding("targets-gone", "warning", show(self._source.key), message)
         return changes
 
     def run(self, keyspace: Keyspace) -> Iterator[Event]:

@@ -72,14 +72,19 @@ class CutOver(SplitStep):
         """Raise Failure if a client still reads the source of a dual-write split. Warn if that cannot be checked.
 
         In a rolling deploy, code that still reads the source would find nothing from the rename on.
-        --prefer target skips the check.
+        With --prefer target, readers are only a warning.
         """
-        if not self._split.journal.about.dual_write or self._split.prefer == "target":
+        if not self._split.journal.about.dual_write:
             return
         usage = yield from look_at_usage(context, self._split.key)
         if usage is None:
             message = "whether any code still reads it was not checked, since MONITOR or CLIENT LIST is not allowed"
             yield Finding("not-checked", "warning", show(self._split.key), message)
+        elif usage.reads and self._split.prefer == "target":
+            message = (
+                f"had {count(usage.reads, 'read')} in {format_duration(LOOK)}. Such readers find nothing from now on"
+            )
+            yield Finding("source-in-use", "warning", show(self._split.key), message)
         elif usage.reads:
             raise Failure(
                 f"{show(self._split.key)} stays in place: it had {count(usage.reads, 'read')} in "
