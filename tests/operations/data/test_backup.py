@@ -58,6 +58,22 @@ def test_a_cluster_has_a_dump_for_each_shard_and_goes_into_one_server(sandbox, s
     assert db.dbsize() == 50
 
 
+def test_a_copy_that_was_stranded_on_another_shard_is_not_restored(sandbox, server, db, into):
+    owner, holder, _ = sandbox.cluster(DISKLESS)
+    slot = owner.call("CLUSTER", "KEYSLOT", "{b}")
+    owner.call("SET", "{b}balance", "current")
+    holder.call("CLUSTER", "SETSLOT", slot, "IMPORTING", owner.call("CLUSTER", "MYID"))
+    for key in ("{b}balance", "{b}deleted"):
+        holder.client.pipeline([("ASKING",), ("SET", key, "old")])
+    holder.call("CLUSTER", "SETSLOT", slot, "STABLE")
+    assert backup(owner, into, "--allow-fork").code == 0
+    outcome = restore(server, "--backup", into, "--replace", "--yes")
+    assert db.get("{b}balance") == b"current"
+    assert not db.exists("{b}deleted")
+    assert "left out 2 keys" in outcome.findings["keys-stranded"]["message"]
+    assert outcome.code == 0
+
+
 def test_keep_removes_only_this_keyspaces_backups_and_only_after_a_good_one(sandbox, server, db, into):
     other = sandbox.server(DISKLESS)
     backup(other, into, "--allow-fork")

@@ -2,6 +2,7 @@
 
 import os
 import zlib
+from collections import Counter
 from collections.abc import Callable, Generator, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,6 +13,7 @@ from remedis.core.results import Finding
 from remedis.core.text import count, first_few, show
 from remedis.framework.context import PlanContext, Run
 from remedis.framework.events import Event, Progress, Step, Tally
+from remedis.keyspace.cluster import slot_of
 from remedis.toolkit.keys.dumps.manifest import MANIFEST, Manifest, Unreadable, backup_folders
 from remedis.toolkit.keys.dumps.source import DumpSource, open_dump
 from remedis.toolkit.keys.removal.archive_sources import selects_other_keyspaces
@@ -121,6 +123,8 @@ class DumpPlan:
         self._undo_by = undo_by_archive(options.archive) if options.archive else None
         self._not_found = set(options.key)
         self._chosen = self._expired = 0
+        self._slots: dict[Path, set[int]] = {}  # those that each dump's shard owned, in a cluster's backup
+        self._stranded = Counter[Path]()
 
     def events(self) -> Iterator[Step[Any] | Event]:
         """Read the dumps, and yield the steps that restore the chosen keys, then the findings."""
@@ -133,7 +137,7 @@ class DumpPlan:
         for dump in dumps:
             if dump.warnings:
                 yield Finding("dump", "warning", str(dump.path), "; ".join(dump.warnings))
-            for its_db, found, position in dump.keys(self._key_filter()):
+            for its_db, found, position in dump.keys(self._key_filter(dump)):
                 yield Progress("reading the dump", done + position, total, "bytes")
                 if not found:
                     continue
@@ -160,6 +164,9 @@ class DumpPlan:
         manifest = Manifest.read(Path(context.goal["backup"]))
         if manifest.started != context.goal["started"]:
             raise Failure(f"{manifest.folder} is no longer the backup that was planned with. Make a new plan.")
+        for shard in manifest.shards:
+            owned = {slot for first, last in shard.slots for slot in range(first, last + 1)}
+            self._slots[manifest.folder / shard.file] = owned
         instant = "" if manifest.one_instant else "; its shards are not of one instant"
         yield Finding(
             "backup", "info", str(manifest.folder), f"of {manifest.name}, begun at {manifest.started}{instant}"
@@ -183,11 +190,24 @@ class DumpPlan:
                 cure = "choose one with --from-db, and its place with --db"
                 raise Failure(f"the dump holds database {highest}, which this keyspace lacks; {cure}") from None
 
-    def _key_filter(self) -> Callable[[int, bytes], object]:
-        """Return a test of database and name, for the keys that the options choose."""
+    def _key_filter(self, dump: DumpSource) -> Callable[[int, bytes], object]:
+        """Return a test of database and name, for the keys that the options choose in this dump.
+
+        It counts and rejects a key outside its shard's slots. Clients did not see that copy, so it may be old.
+        """
         chooses = self._options.name_filter()
         from_db = self._options.from_db
-        return lambda db, key: (from_db is None or db == from_db) and (not chooses or chooses(key))
+        slots = self._slots.get(dump.path)
+
+        def is_wanted(db: int, key: bytes) -> bool:
+            if from_db not in (None, db) or (chooses and not chooses(key)):
+                return False
+            if slots and slot_of(key) not in slots:
+                self._stranded[dump.path] += 1
+                return False
+            return True
+
+        return is_wanted
 
     def _plan(self, sink: KeyspaceSink, found: KeyPage | WholeKey) -> Iterator[Step[Any] | Event]:
         """Count these keys as chosen, and yield the steps that restore them, within any approved plan."""
@@ -206,8 +226,14 @@ class DumpPlan:
             yield event
 
     def _findings(self, dumps: Sequence[DumpSource]) -> Iterator[Finding]:
-        """Yield findings for --key names that the dumps lack, for an empty choice, and for expired keys."""
+        """Yield findings for stranded keys, --key names that the dumps lack, an empty choice, and expired keys."""
         name = self._context.host.name
+        for path, stranded in self._stranded.items():
+            message = (
+                f"left out {count(stranded, 'key')} in slots that this shard did not own. Clients did not see those "
+                "copies. To restore them, give this file with --rdb"
+            )
+            yield Finding("keys-stranded", "warning", str(path), message)
         for key in sorted(self._not_found):
             yield Finding("no-such-key", "critical", show(key), "not restored: the dump has no such key")
         if not (self._chosen or self._not_found):
