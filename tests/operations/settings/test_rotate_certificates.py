@@ -113,3 +113,19 @@ def test_a_replica_can_connect_again_with_the_client_certificate_that_it_is_left
     replica.call("REPLICAOF", "127.0.0.1", port)
     wait_until(lambda: client(replica).info("replication")["master_link_status"] == "up", "the replica is linked")
     assert outcome.code == (1 if fault else 0)
+
+
+@pytest.mark.any_server
+def test_a_server_that_hides_config_is_not_taken_for_one_without_tls(sandbox):
+    authority, file = PracticeAuthority(sandbox.folder / "ca.crt"), sandbox.folder / "a.crt"
+    authority.issue(file, days_left=5)
+    server = sandbox.server(*authority.settings(file, sandbox.free_port()), 'rename-command CONFIG ""')
+    outcome = remedis("rotate", "--certificates", "--url", server.url, "--yes", "--json")
+    assert outcome.code == 1, outcome.text
+    assert "hides CONFIG" in outcome.result["message"]
+
+
+@pytest.mark.any_server
+def test_a_server_without_tls_has_no_certificate_to_load(sandbox):
+    outcome = remedis("rotate", "--certificates", "--url", sandbox.server().url, "--yes", "--json")
+    assert outcome.code == 0, outcome.text

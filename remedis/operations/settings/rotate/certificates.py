@@ -77,7 +77,8 @@ class Reload(Action):
 def plan_reload(context: PlanContext) -> Actions:
     """Yield the step that reloads the TLS files. Raise Failure if their path is hidden or the certificate is unfit."""
     server = context.server
-    if not (server.endpoint.tls or tls_port(server)):
+    shows_config = server.setting("port") is not None  # a build without TLS may lack tls-port
+    if shows_config and not (server.endpoint.tls or tls_port(server)):
         yield Summary("it has no TLS")
         return
     if not (path := path_of(server, _SETTING)) or not (served := served_certificate(server)):
