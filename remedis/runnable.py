@@ -29,6 +29,7 @@ class Runnable(ABC):
     """What one command runs: a task, a playbook, or a playbook's saved plan."""
 
     def __init__(self, name: str, options: Options, positional: str | None) -> None:
+        """Keep the command's name and options. `positional` names the option that is given without a flag."""
         self.name = name
         self._options = options
         self._positional = positional

@@ -29,6 +29,7 @@ class ModuleDocFragment:
     """Ansible's documentation fragments. The attribute ADD_NODE is the page of the task add-node."""
 
     def __getattr__(self, name: str) -> str:
+        """Return a built-in task's page as JSON, loading the task only now."""
         task = name.lower().replace("_", "-")
         if task not in registry.BUILT_IN:
             raise AttributeError(name)

@@ -42,6 +42,8 @@ class RemedisTask(Task[Any]):
     """One command. It is imported only when it runs, or when Invoke needs its flags."""
 
     def __init__(self, name: str, summary: str) -> None:
+        """Make the Invoke task that runs the command `name`. `summary` is its line in the list of tasks."""
+
         def body(context: Context, /, **values: Any) -> None:
             _run(name, context, json.loads(values[_VALUES]) if _VALUES in values else _by_field(values))
 

@@ -138,6 +138,7 @@ class _Builder:
     """Builds values from parser events, so that a limit strikes before memory is spent."""
 
     def __init__(self, events: Iterator[Any], path: Path, warnings: list[str] | None) -> None:
+        """Start on a file's events. Likely mistakes go to `warnings`, or raise UsageError if that is None."""
         self.events = events
         self.path = path
         self.warnings = warnings

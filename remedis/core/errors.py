@@ -42,6 +42,7 @@ class CommandError(Failure):
     """The server answered a command with an error."""
 
     def __init__(self, message: str, reply: str) -> None:
+        """Keep the server's own text as `reply`, and its first word, such as WRONGTYPE, as `code`."""
         super().__init__(message)
         self.reply = reply
         self.code = reply.partition(" ")[0]

@@ -35,6 +35,7 @@ class Options(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True, validate_default=True)
 
     def __init__(self, **given: Any) -> None:
+        """Validate the options, and raise BadOption for the first that is wrong."""
         try:
             super().__init__(**given)
         except ValidationError as invalid:

@@ -33,6 +33,7 @@ class Inventory:
     """All hosts, groups and variables. The readers in `sources` fill it, and after that it is only read."""
 
     def __init__(self, folders: Sequence[Path], vault: Vault) -> None:
+        """Start empty. `folders` are searched for group_vars and host_vars, and the first is inventory_dir."""
         self.folder = folders[0]
         self.vars_folders = list(dict.fromkeys(folders))
         self.vault = vault

@@ -237,6 +237,7 @@ def _read_json(text: str, path: Path, inventory: Inventory) -> None:
     """Add the groups and hosts of a JSON inventory, such as the output of `ansible-inventory --list`."""
 
     def restore(pairs: list[tuple[str, Any]]) -> Any:
+        """Return a JSON object as a Map, or as the vaulted or unsafe value that it encodes. Warn of repeated keys."""
         mapping = Map(path, 1)
         for key, value in pairs:
             if key in mapping:

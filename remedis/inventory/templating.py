@@ -80,6 +80,7 @@ class Variables(Mapping[str, Any]):
         encrypted: tuple[Path, ...] = (),
         vault: Vault | None = None,
     ) -> None:
+        """Hold the variables. `facts` win and are never rendered; `encrypted` lists files that no password opened."""
         self.defined = defined
         self.facts = facts  # values that are never rendered: inventory_hostname, a registered result
         self.encrypted = encrypted  # files that were left closed, for want of a password
@@ -97,6 +98,7 @@ class Variables(Mapping[str, Any]):
         )
 
     def __getitem__(self, name: str) -> Any:
+        """Return a fact as it is, or render a variable. While masking, `item` comes without its passwords."""
         if name in self.facts:
             return _without_passwords(self.facts[name]) if name == "item" and is_masking() else self.facts[name]
         return self._lazily(*self.defined[name], name)
@@ -105,6 +107,7 @@ class Variables(Mapping[str, Any]):
         return name in self.facts or name in self.defined
 
     def __iter__(self) -> Iterator[str]:
+        """Yield the names of all variables and facts, except `hostvars`."""
         return (name for name in {**self.defined, **self.facts} if name != "hostvars")  # which holds itself
 
     def __len__(self) -> int:
@@ -192,6 +195,7 @@ class HostVars(Mapping[str, Variables]):
     def __init__(
         self, names: Collection[str], variables_of: Callable[[str], Variables], unlisted: Collection[str] = ()
     ) -> None:
+        """Offer the hosts in `names`. Those in `unlisted` are found by name, but left out of a loop over all."""
         self._names = names
         self._variables_of = variables_of
         self._unlisted = unlisted  # found by name, and left out of a loop over all hosts

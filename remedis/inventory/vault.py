@@ -39,6 +39,7 @@ class Vault:
         self._opened: dict[str, str] = {}
 
     def __bool__(self) -> bool:
+        """Return whether any source of a password was given."""
         return bool(self.sources)
 
     def open(self, text: str, what: str) -> str:

@@ -106,6 +106,7 @@ class Lock:
             self._leases.popitem()[1].close()
 
     def close(self) -> None:
+        """Release the lock."""
         self.release()
 
     def _take_on(self, primary: ReadOnlyServer) -> bool:

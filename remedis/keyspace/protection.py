@@ -19,6 +19,7 @@ class Protection:
     """Finds the redis_protect patterns of a keyspace. A host is asked who it is only if it would add one, and once."""
 
     def __init__(self, fleet: Fleet, network: Network) -> None:
+        """Read each host's redis_protect from the inventory, and pass over a host whose value is invalid."""
         self._fleet = fleet
         self._network = network
         self._patterns: dict[Host, set[bytes]] = {}

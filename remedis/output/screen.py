@@ -28,6 +28,7 @@ class Screen(ReportSender):
     """Shows a run to the operator. With `json`, that goes to standard error, and the report to standard output."""
 
     def __init__(self, *, json: bool = False) -> None:
+        """Draw colours and bars only on a terminal. With `json`, stay silent unless standard error is one."""
         self._json = json
         self._stream = sys.stderr if json else sys.stdout
         self._lock = threading.RLock()

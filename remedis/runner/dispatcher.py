@@ -37,6 +37,7 @@ class Dispatcher:
         approval: Approval,
         kept: KeptConnections | None = None,
     ) -> None:
+        """Set up one task's jobs. `kept` holds the connections that the items of a loop share."""
         self._request = request
         self._fleet = fleet
         self._network = network

@@ -37,6 +37,7 @@ class Engine:
     """One run: any number of tasks, and one report."""
 
     def __init__(self, request: Request, fleet: Fleet | None = None) -> None:
+        """Start a run, and the clock of --max-runtime. Without `fleet`, the inventory is read at its first use."""
         self.request = request
         self.observer = request.observer
         self.control = request.control

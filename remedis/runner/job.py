@@ -47,6 +47,7 @@ class Job:
         approval: Approval,
         resources: JobResources,
     ) -> None:
+        """Set up the job, and hook its recorder, its waiting and its throttle into `context`."""
         self._operation = operation
         self._context = context
         self._approval = approval

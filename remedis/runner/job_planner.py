@@ -55,6 +55,7 @@ class JobPlanner:
         self._misleading: list[Host] = []  # peers whose address leads to another server
 
     def __iter__(self) -> Iterator[JobSpec | Result]:
+        """Ask the hosts who they are, group them as the task's scope requires, and yield the jobs and results."""
         is_by_roster = any(operation.behaviour.scope is Scope.ANY_GROUP for operation in self._assigned.values())
         return self._jobs_by_roster() if is_by_roster else self._jobs_by_answers()
 

@@ -22,6 +22,7 @@ class Throttle:
     """Holds one job to --duty, --max-lag and --pause-file."""
 
     def __init__(self, settings: Settings, control: Control, session: Session, say: Callable[[str], None]) -> None:
+        """Start pacing the session's work. `say` is called with the reason whenever the job has to wait."""
         self._settings = settings
         self._control = control
         self._session = session

@@ -60,6 +60,7 @@ class LocalServer:
     """One server process of a sandbox, and a client for it."""
 
     def __init__(self, name: str, folder: Path, port: int, command: list[str], password: str | None) -> None:
+        """Describe a server that `command` starts. Nothing runs until `start`."""
         self.name = name
         self.folder = folder
         self.port = port
@@ -128,6 +129,7 @@ class Sandbox:
     """Servers in a temporary folder, which all go when it closes."""
 
     def __init__(self, program: str | None = None, password: str | None = None) -> None:
+        """Make the temporary folder. Without `program`, find a server program, or raise UsageError."""
         self.program = program or find_server()
         self.password = password
         self.folder = Path(tempfile.mkdtemp(prefix="remedis-"))
@@ -138,6 +140,7 @@ class Sandbox:
         return self
 
     def __exit__(self, *_: object) -> None:
+        """Stop all servers, release their ports, and delete the folder."""
         for server in self.servers:
             server.stop()
         for claim in self._reserved:

@@ -84,6 +84,7 @@ class Scheduler:
     """Makes a job of each scheduled play, and shows, writes or installs it."""
 
     def __init__(self, options: ScheduleOptions, settings: Settings, observer: Observer) -> None:
+        """Load the playbook and its inventory. Raise UsageError if they are invalid."""
         self._options = options
         self._settings = settings
         self._observer = observer

@@ -117,6 +117,7 @@ class Configuration:
         folder: PurePosixPath | None = None
 
         def visit(path: str, depth: int) -> None:
+            """Add a file's directives and those of its includes. Raise FileAccessError if they nest without end."""
             nonlocal folder
             if (
                 depth > MAX_INCLUDE_DEPTH

@@ -60,6 +60,7 @@ class BatchSize:
     """The next batch's size. It starts small, doubles while there is room, and shrinks at once after a slow batch."""
 
     def __init__(self, budget: float, start: int = 16, limit: int = 4096) -> None:
+        """Start at `start` items, and never exceed `limit`. `budget` is the seconds that one batch may take."""
         self._aim = budget * AIM
         self._limit = limit
         self.value = min(start, limit)
@@ -77,6 +78,7 @@ class Batches:
     """The batches of one kind of work. Each is sized before it runs, timed while it runs, and followed by a rest."""
 
     def __init__(self, pacer: Pacer, start: int, limit: int) -> None:
+        """Start with batches of `start` items, which may grow to `limit`."""
         self._pacer = pacer
         self._size = BatchSize(pacer.budget, start, limit)
 

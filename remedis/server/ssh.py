@@ -77,6 +77,7 @@ class _Agent(paramiko.agent.AgentSSH):
     """The agent at a given socket, for IdentityAgent. Like ssh, it has no keys if nothing answers there."""
 
     def __init__(self, path: str) -> None:
+        """Connect to the agent's socket at `path`, if anything listens there."""
         super().__init__()
         connection = socket.socket(socket.AF_UNIX)
         try:
@@ -238,6 +239,7 @@ class _Proxy(socket.socket):
     """A socket to a ProxyCommand. paramiko's own runs no shell, and spins once the command has ended."""
 
     def __init__(self, command: str) -> None:
+        """Start the command in a shell, with its input and output joined to this socket."""
         ours, theirs = socket.socketpair()
         super().__init__(fileno=ours.detach())
         with theirs:

@@ -69,6 +69,7 @@ class CounterWriter:
     """Stores readings, and thins out the old ones. Threads may share it."""
 
     def __init__(self, state: State, resources: ExitStack) -> None:
+        """Open nothing yet. The database is opened at the first reading, and closes with `resources`."""
         self._state = state
         self._resources = resources
         self._lock = threading.Lock()

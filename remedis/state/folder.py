@@ -25,6 +25,7 @@ class State:
     """One run's access to the state folder, with a new `run_id`. A check creates and migrates no database in it."""
 
     def __init__(self, folder: Path | None, *, check: bool = False) -> None:
+        """Use `folder`, or else $REMEDIS_STATE_DIR, or else the default one. Nothing is created yet."""
         self._check = check
         self.run_id = f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{os.urandom(3).hex()}"
         self._chosen = folder or os.environ.get("REMEDIS_STATE_DIR")

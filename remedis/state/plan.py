@@ -58,6 +58,7 @@ class Plan:
     """The sections of one run. Threads may share it."""
 
     def __init__(self) -> None:
+        """Start an empty plan with a new id. Its items go to a temporary SQLite database."""
         self.sections: list[PlanSection] = []
         self.id = os.urandom(16).hex()
         self.made_at = time.time()

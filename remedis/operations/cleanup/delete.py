@@ -81,7 +81,10 @@ class Deletion:
         self.spared += len(keys)
 
     def planned(self, undo_by: UndoBy) -> KeyStep["Deletion | PageRemoval"]:
-        """Return the step that --check shows, which reports all of these keys as deleted, with their sizes."""
+        """Return this deletion as the step of a check, with each key's memory and the effects of deleting them all.
+
+        Nothing is deleted. `undo_by` says how a real run could be taken back.
+        """
         sizes = {key: self.memory.get(key, 0) for key in (*(removal.key for removal in self.removals), *self.sizes)}
         effects = [Tally(keys=len(sizes), bytes=sum(sizes.values())), *self._changes(list(sizes))]
         return KeyStep(self, effects, undo_by=undo_by, sizes=sizes)
@@ -143,6 +146,7 @@ class Delete(ArchivingOperation[Deletion | PageRemoval]):
         yield from _unlink(work, context.keyspace)
 
     def summarise(self, counts: Mapping[str, int], check: bool) -> str:
+        """Return how many keys were deleted, wholly or in part, where they are saved, and how many were left alone."""
         keys, partly = counts["keys"], counts["partly_deleted_keys"]
         said = f"{'would delete' if check else 'deleted'} {count(keys, 'key')}" if keys else "no key to delete"
         if counts["bytes"]:
@@ -197,6 +201,7 @@ class _Planner(PagePlanner):
     """Sorts the keys of one keyspace: those for UNLINK, those that go in chunks, and those that must stay."""
 
     def __init__(self, options: Delete, context: PlanContext, filters: ServerFilters) -> None:
+        """Choose between UNLINK, chunks and whole pages, by the options and by what the servers offer."""
         self._options = options
         self._context = context
         self._filters = filters

@@ -116,6 +116,7 @@ class Expire(KeyOperation[Expiry]):
             yield replace(progress, so_far=[*self.effects([*work.given], work.shortens), *spared])
 
     def summarise(self, counts: Mapping[str, int], check: bool) -> str:
+        """Return how many TTLs were given or shortened, and how many keys needed none or were left alone."""
         shortened = counts["shortened_keys"]
         given = counts["keys"] - counts["shortened_keys"]
         parts = (
@@ -139,6 +140,7 @@ class _Planner(PagePlanner):
     """Finds the keys without a TTL, and with --cap those with too long a one."""
 
     def __init__(self, options: Expire, context: PlanContext, filters: ServerFilters) -> None:
+        """Ask each primary whether it frees expired keys lazily, and whether it would evict keys that get a TTL."""
         self._options = options
         self._context = context
         self._filters = filters

@@ -114,6 +114,7 @@ class Compare(TwoKeyspaces[None]):
             yield Progress("scanning the target", page.scanned, page.total)
 
     def summarise(self, counts: Mapping[str, int], check: bool) -> str:
+        """Return how many keys were compared, and how many differ, keep changing on both sides, or were not read."""
         said = f"compared {count(counts['keys'], 'key')}: "
         said += f"{counts['different_keys']:,} different" if counts["different_keys"] else "no difference found"
         endings = {"unsettled_keys": "being written on both sides", "unread_keys": "not read"}
@@ -148,6 +149,7 @@ class _Differences:
     """The differences that all hosts have found, in a temporary file."""
 
     def __init__(self, database: sqlite3.Connection) -> None:
+        """Create the table in this empty database."""
         self._database = database
         self._lock = threading.Lock()
         database.execute("CREATE TABLE found (key, db, what, host, UNIQUE (host, db, key))")

@@ -108,6 +108,7 @@ class Clients(Operation[Sequence[Client]]):
             yield Progress("closing", len(killed), len(work), "connections", _effects(killed))
 
     def summarise(self, counts: Mapping[str, int], check: bool) -> str:
+        """Return the number of connections and their buffers, or with --kill, how many were closed and spared."""
         if not self.kill:
             return f"{count(counts['clients'], 'connection')}, with {format_size(counts['client_bytes'])} of buffers"
         said = f"{'would close' if check else 'closed'} {count(counts['killed'], 'connection')}"

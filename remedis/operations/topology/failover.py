@@ -144,6 +144,7 @@ class Failover(GroupOperation):
             yield Bookkeeping(lambda records: records.remove(group.primaries[0].server, _RELEASED_RECORD))
 
     def summarise(self, counts: Mapping[str, int], check: bool) -> str:
+        """Return the failovers made and the time without a primary, or that one was finished or none is needed."""
         if counts["failovers"]:
             return with_outage(f"{'would make' if check else 'made'} {count(counts['failovers'], 'failover')}", counts)
         if counts["resumed"]:

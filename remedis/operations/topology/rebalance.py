@@ -54,6 +54,7 @@ class Rebalance(RebalanceOptions, Operation[Action]):
         return work.run(context)
 
     def summarise(self, counts: Mapping[str, int], check: bool) -> str:
+        """Return the open slots closed, the keys restored, the slots moved, and how full the fullest node is."""
         parts = []
         if counts["repaired"] or self.repair:
             parts.append(f"{'would close' if check else 'closed'} {count(counts['repaired'], 'open slot')}")

@@ -179,6 +179,7 @@ class RemoveNode(GroupOperation):
             yield topology_table(context, group.roles())
 
     def summarise(self, counts: Mapping[str, int], check: bool) -> str:
+        """Return how many nodes were removed, the slots and keys moved first, and any time without a primary."""
         if not counts["removed"]:
             return "no node to remove here"
         said = f"{'would remove' if check else 'removed'} {count(counts['removed'], 'node')}"

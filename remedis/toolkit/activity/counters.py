@@ -28,6 +28,7 @@ class Snapshot:
     """One INFO of all sections."""
 
     def __init__(self, server: ReadOnlyServer) -> None:
+        """Send INFO to the server now, and keep its counters and the time."""
         self.info = server.info("all")
         at = time.time()
         # Our own thread may have waited for its turn. Within one process, the server's clock times a rate better.

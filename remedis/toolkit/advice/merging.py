@@ -10,7 +10,10 @@ _HOST_FLAGS = ("limit", "url")
 
 
 def without_hosts(remedy: str) -> str:
-    """Return a remedy without the flags that choose its hosts. One with a client's id keeps them: it fits no other."""
+    """Return a remedy without the flags that choose its hosts.
+
+    A remedy with --id keeps them, since a client's id means another connection on each server.
+    """
     if not isinstance(remedy, CommandLine) or "id" in remedy.flags:
         return remedy
     return command_line(remedy.task, **{name: value for name, value in remedy.flags.items() if name not in _HOST_FLAGS})

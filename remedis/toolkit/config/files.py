@@ -34,6 +34,7 @@ class ConfigFiles:
     """One server's config files, its ACL file and its command line."""
 
     def __init__(self, context: PlanContext, server: ReadOnlyServer | None = None) -> None:
+        """Use the machine of the context's host, and `server` in place of the context's own if it is given."""
         self.machine = context.machine
         self._context = context
         self._server = server or context.server

@@ -75,7 +75,10 @@ def safe_for_aof(goal: Goal, server: ReadOnlyServer, *, turns_aof_on: bool) -> G
 def skips_writes_in_its_aof(
     server: ReadOnlyServer, before: Rights, after: Rights, *, turns_aof_on: bool = False
 ) -> bool:
-    """Return whether a server would skip writes in its AOF, once its default user has `after` in place of `before`."""
+    """Return whether a server would skip writes in its AOF, once its default user has `after` in place of `before`.
+
+    With `turns_aof_on`, the AOF counts as on even if it is off now.
+    """
     writes = {"+@all", "+select", *(f"+{command}" for command in before.vocabulary.categories.get("@write", ()))}
     loses_writes = any(rule[0] in "~%(" or rule in writes for rule in after.lacks(before))
     if not (loses_writes and _loads_aof_as_default(server.release)):

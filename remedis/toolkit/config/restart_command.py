@@ -116,6 +116,7 @@ class ServerLog:
     """The place where a server logs, noted while it still runs."""
 
     def __init__(self, context: PlanContext, host: Host, server: ReadOnlyServer) -> None:
+        """Ask the server for its log file, or else see where its output goes. That needs access to its machine."""
         self._machine: ReadOnlyMachine = context.machine_of(host)
         self._unit = unit_of(host)
         self._path: str | None = None

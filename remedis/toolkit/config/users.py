@@ -54,6 +54,7 @@ class ServerUsers:
     """One server's users at one moment: the live ones, and those that its files would give it."""
 
     def __init__(self, context: PlanContext, member: Member, persist: Persist = "auto") -> None:
+        """Read the server's live users. `persist` is how changes are to be saved, as in --persist."""
         self.member = member
         self.persist = persist
         self.found: Users = live_users(member.server, member.name)
@@ -76,7 +77,7 @@ class ServerUsers:
         return (one.enabled, one.passwords) == (other.enabled, other.passwords) and self.same_rights(one, other)
 
     def same_rights(self, one: User, other: User) -> bool:
-        """Return whether two users may do the same on this server, however their rules are spelt. Passwords aside."""
+        """Return whether two users have the same rights here, however their rules are spelt. Ignore passwords."""
         return one.rights == other.rights or self.rights(one).same_as(self.rights(other))
 
     def plan_live(self, first: Wanted, wanted: Wanted) -> "ChangeUsers":
@@ -187,6 +188,7 @@ class ChangeUsers(Action):
         return bool(self.unmet or self.saving or self._has_stale_requirepass())
 
     def effects(self) -> Sequence[Effect]:
+        """Return a change for each user that differs and for a stale requirepass, and then how they are saved."""
         stale = [self._requirepass()] if self._has_stale_requirepass() else []
         return [*map(self._change, self.unmet), *stale, *self.saving]
 

@@ -83,6 +83,7 @@ class Announcement(ExitStack):
     """Has the Sentinels name one server as the primary. The priorities that it borrows go back when it closes."""
 
     def __init__(self, context: ApplyContext, group: Group, successor: str) -> None:
+        """Choose the Sentinels that can name `successor`. Nothing is sent to them yet."""
         super().__init__()
         self._context = context
         self._group = group

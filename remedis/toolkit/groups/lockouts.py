@@ -36,6 +36,7 @@ class _Target:
     """A server that others log in to, with its users before and after a change."""
 
     def __init__(self, member: Member, change: LoginChange) -> None:
+        """Read the server's live users, and work out those after the change, with any new requirepass."""
         self.member = member
         self.name = member.name
         self.before = live_users(member.server, member.name)

@@ -31,6 +31,7 @@ class Follow(Action):
         return [Change(self.replica, f"replica of {self.before}", f"replica of {self.primary}")]
 
     def plan_items(self) -> Sequence[bytes]:
+        """Return the move, or nothing if it is part of a failover."""
         return () if self.is_part_of_a_failover else [f"{self.replica} follows {self.primary}".encode()]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:

@@ -46,6 +46,7 @@ class Survey:
     """
 
     def __init__(self, context: PlanContext, seeds: Sequence[Member]) -> None:
+        """Start from `seeds`, the members that are known so far. Nothing is asked until the first look."""
         self._own_name = context.host.name
         self._fleet = context.fleet
         self._session = context.session

@@ -55,6 +55,7 @@ class KeyOperation(Operation[Work], KeyChoice):
             raise TypeError("it has no plan_page method")
 
     def bounds(self, host: Host) -> Mapping[int, Bound]:
+        """Return --max-keys as the bound of the task's only rule, if it is given."""
         return {} if self.max_keys is None else {1: Bound("--max-keys", self.max_keys)}
 
     @property

@@ -87,12 +87,15 @@ class Prune(Operation[RuleWork]):
         return {number: Bound(f"{rule.place} {number}", most) for number, rule, most in limits if most is not None}
 
     def turn_name(self, host: Host) -> str | None:
+        """Return the first lock that a rule of this host's policy waits for, or None."""
         return next(filter(None, (rule.operation.turn_name(host) for rule in self._policy(host))), None)
 
     def options_for(self, host: Host) -> dict[str, Any]:
+        """Return the rules of this host's policy, so that a saved plan or a cursor is valid only for those."""
         return {"rules": [{rule.operation.task(): rule.operation.as_given()} for rule in self._policy(host)]}
 
     def work_for(self, host: Host) -> dict[str, Any]:
+        """Return the task of each rule in this host's policy, with the options that decide its work."""
         return {"rules": [(rule.operation.task(), rule.operation.work_for(host)) for rule in self._policy(host)]}
 
     def database(self, host: Host) -> int:
@@ -140,6 +143,7 @@ class Prune(Operation[RuleWork]):
             yield event
 
     def summarise(self, counts: Mapping[str, int], check: bool) -> str:
+        """Return how many keys were changed, the memory freed, and how many keys were skipped or left alone."""
         keys = counts["keys"] + counts["unread_keys"]
         said = f"{'would change' if check else 'changed'} {count(keys, 'key')}" if keys else "nothing to prune"
         if counts["bytes"]:

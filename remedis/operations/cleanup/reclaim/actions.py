@@ -55,6 +55,7 @@ class Compact(Action):
     allow_stall: bool
 
     def effects(self) -> Sequence[Effect]:
+        """Return the process's size now and at best, and count all its waste as given back."""
         process, waste = self.before.process, self.before.waste
         return [Change("process", format_size(process), f"{format_size(process - waste)} at best"), Tally(bytes=waste)]
 

@@ -72,6 +72,7 @@ class Reclaim(Operation[Action]):
         return work.run(context)
 
     def summarise(self, counts: Mapping[str, int], check: bool) -> str:
+        """Return the scripts flushed and the memory given back, and the process's size beside that of its data."""
         said = []
         if counts["scripts"]:
             said.append(f"{'would flush' if check else 'flushed'} {count(counts['scripts'], 'script')}")

@@ -32,6 +32,7 @@ class Patience:
     """Decides how long to wait for defragmenting: until the server stands still, or a whole pass has gained nothing."""
 
     def __init__(self, before: Footprint, keys: int, work: DefragWork) -> None:
+        """Start from the server's memory, its number of keys and its defrag counters, as they are before the wait."""
         self._keys = keys
         self._most_allocations = before.data // _SMALL_ALLOCATION
         self._least = before.fragmented

@@ -40,6 +40,7 @@ class Trim(TrimOptions):
             yield Tally(bytes=sum(max(0, work.before[key] - after[key]) for key in trimmed))
 
     def summarise(self, counts: Mapping[str, int], check: bool) -> str:
+        """Return what was removed from how many keys, or how many unread keys may be trimmed, and what was left."""
         if keys := counts["keys"]:
             removed = count(counts["elements"], "pending entry" if self.is_about_groups else "element")
             if counts["groups"]:

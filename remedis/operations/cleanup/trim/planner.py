@@ -74,6 +74,7 @@ class TrimPlanner(PagePlanner):
     """Makes a removal for each key that has something to remove."""
 
     def __init__(self, options: TrimOptions, context: PlanContext, filters: ServerFilters) -> None:
+        """Set up the removals, and fix the time that ages are measured from. An approved plan keeps its own."""
         self._options = options
         self._context = context
         self._keyspace = context.keyspace

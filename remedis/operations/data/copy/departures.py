@@ -24,6 +24,7 @@ class Departures:
     """
 
     def __init__(self) -> None:
+        """Open a temporary SQLite database for the keys, which lasts until `close`."""
         self._database = sqlite3.connect("", check_same_thread=False)
         self._database.execute("CREATE TABLE departed (db, to_db, key, is_missing)")
         self._copied = Counter[tuple[int, str]]()

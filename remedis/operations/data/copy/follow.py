@@ -78,6 +78,7 @@ class _Follower:
     """
 
     def __init__(self, options: "Copy", context: ApplyContext, journal: CopyJournal, resources: ExitStack) -> None:
+        """Start with nothing attached. The caller closes `resources` to end the streams and any unfinished big key."""
         self._options = options
         self._context = context
         self._journal = journal

@@ -38,6 +38,7 @@ class CopiedKeys(Claims):
     follows = True
 
     def __init__(self, database: sqlite3.Connection, db: int, to_db: int) -> None:
+        """Use the journal's rows for the copy from the source's database `db` to the target's `to_db`."""
         self._database = database
         self._columns = f"{db:d}, {to_db:d}"
         self._here = f"db = {db:d} AND to_db = {to_db:d}"
@@ -106,6 +107,7 @@ class CopyJournal:
     """The SQLite file of one source and one target."""
 
     def __init__(self, database: sqlite3.Connection, name: str) -> None:
+        """Load the stored state of the follow, if any. `name` is the file's in the state folder, without an ending."""
         self.name = name  # within the state folder, without an ending
         self._database = database
         stored = database.execute("SELECT about FROM state").fetchone()

@@ -172,6 +172,7 @@ class Copy(TwoKeyspaces[Write | Follow]):
             yield from work.run(context) if isinstance(work, Follow) else work.run()
 
     def summarise(self, counts: Mapping[str, int], check: bool) -> str:
+        """Return what was copied, where replaced keys are saved, how many were verified, and what was left alone."""
         said = summary(counts, check, "copy", "copied")
         if self.archive and counts["replaced_keys"] and not check:
             said += f"; the old contents are in {self.archive}"
@@ -268,6 +269,7 @@ class _Planner(PagePlanner):
     counts_done_as = "present_keys"
 
     def __init__(self, options: Copy, context: PlanContext) -> None:
+        """Open the target's database that this one is copied to, and make its sink."""
         self._options = options
         self._context = context
         self._target = options.target(context, context.keyspace.db)

@@ -20,6 +20,7 @@ class _Offers:
     """Which sources have offered each key of the target: a table in a temporary file, which the jobs share."""
 
     def __init__(self, database: sqlite3.Connection) -> None:
+        """Create the table in this empty database."""
         self._database = database
         self._lock = threading.Lock()
         database.execute("CREATE TABLE offer (db, key, source, PRIMARY KEY (db, key, source)) WITHOUT ROWID")
@@ -47,6 +48,7 @@ class SharedSink(KeyspaceSink):
     """The sink of one of several sources. It does not replace a key that another source has too."""
 
     def __init__(self, target: PlanContext, options: SinkOptions, clocks: Clocks, source: PlanContext) -> None:
+        """Make the sink for `target`, and open the table of offers that all sources of the run share."""
         super().__init__(target, options, clocks, source)
         self._offers = source.run.opened(_open_offers)
         self._job_id = source.job.kept(uuid4).hex

@@ -13,12 +13,14 @@ class KeyInArchive(WholeKey):
     """A key that was deleted or replaced. Of an element that was saved twice, the newer copy comes later."""
 
     def __init__(self, reader: ArchiveReader, entry: ArchivedKey) -> None:
+        """Take the type and the TTL from the newest batch. Of a list, keep only the batches that really left it."""
         newest = entry.parts[0]
         super().__init__(entry.key, newest.type, newest.expires_at or 0)
         self._reader = reader
         self._parts = parts_that_left(reader, entry.parts) if self.type == "list" else entry.parts
 
     def batches(self) -> Iterator[list[Any]]:
+        """Yield the archived items in the key's order: a list's head before its tail, and each stream entry once."""
         oldest_first = map(self._reader.batch, reversed(self._parts))
         if self.type == "list":
             yield from (batch.items for batch in oldest_first if batch.side == "head")

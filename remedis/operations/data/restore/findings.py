@@ -16,6 +16,7 @@ class FindingList:
     """The findings of all hosts for --csv, in a temporary file. A finding that is made again is listed once."""
 
     def __init__(self, database: sqlite3.Connection) -> None:
+        """Create the table in this empty database."""
         self._database = database
         self._lock = threading.Lock()
         database.execute("CREATE TABLE found (host, db, key, code, severity, message, UNIQUE (host, db, key, code))")

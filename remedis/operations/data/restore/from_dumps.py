@@ -117,6 +117,7 @@ class DumpPlan:
     """Takes the chosen keys of some dumps to one keyspace."""
 
     def __init__(self, options: "Restore", context: PlanContext) -> None:
+        """Choose where the keys go: to the database of --db or of the host, or else each to its own."""
         self._options = options
         self._context = context
         self._into = context.db if options.db is not None or context.host.db is not None else None

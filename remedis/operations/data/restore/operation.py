@@ -184,6 +184,7 @@ class Restore(DatabaseOperation[RestoreStep]):
             yield self.judged(event, context) if isinstance(event, Finding) else event
 
     def summarise(self, counts: Mapping[str, int], check: bool) -> str:
+        """Return what was restored, where the keys that a dump replaced are saved, and what was left alone."""
         said = summary(counts, check, "restore", "restored")
         if self._reads_dumps and self.archive and counts["replaced_keys"] and not check:
             said += f"; the old contents are in {self.archive}"

@@ -31,6 +31,7 @@ class RemovalOrder:
     def __init__(
         self, restore: RestoreContext, sources: list[str], identity: KeyspaceIdentity, context: PlanContext
     ) -> None:
+        """Set up the look-ups. `sources` are the names that the archive has for the keyspace being restored."""
         self._restore = restore
         self._sources = sources
         self._identity = identity

@@ -25,6 +25,7 @@ class KeyPlanner:
     """Plans one key that is on the server. It yields events, and the work if there is any."""
 
     def __init__(self, restore: RestoreContext, entry: ArchivedKey, length: int, *, merge: bool) -> None:
+        """Read how far an earlier restore came with this key. `length` is the key's length on the server now."""
         self._restore = restore
         self._keyspace = restore.keyspace
         self._entry = entry

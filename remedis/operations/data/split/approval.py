@@ -13,6 +13,7 @@ class SplitApproval:
     """
 
     def __init__(self, context: PlanContext) -> None:
+        """Read what the approved plan, if there is one, relies on in this database."""
         self._context = context
         items = context.approved.items(context.database) if context.approved else []
         self._approved = {name: value for name, _, value in (item.partition(b": ") for item in items)}

@@ -31,6 +31,7 @@ class CarryBack:
     """Finds the targets that differ from their fields, and writes each field that has not changed itself."""
 
     def __init__(self, split: SplitRun, source_key: bytes) -> None:
+        """Open the source, and clear the comparer's `lead`, after noting whether the targets were the truth."""
         self._split = split
         self._keyspace = split.keyspace
         self._layout = split.layout
@@ -122,7 +123,10 @@ class CarryBack:
         yield Tally(carried_back=len(rows))
 
     def _field_expiries(self, states: Sequence[FieldState]) -> dict[bytes, int]:
-        """Return, by field, the expiry time of each target that expires before the source. Empty without field TTLs."""
+        """Return, by field, the expiry time of each target that expires before the source.
+
+        It is empty unless the source is a hash, on a server that has TTLs for fields.
+        """
         if self._layout.type != "hash" or not self._keyspace.offers("hpexpireat"):
             return {}
         expiries = self._comparer.targets.expiries_at([state.cell.place for state in states])

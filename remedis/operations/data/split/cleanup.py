@@ -158,6 +158,7 @@ class RemoveRetiredSource(SplitStep):
     """Remove the retired source, whose targets the plan has just verified."""
 
     def __init__(self, split: SplitRun, verification: Verification | None) -> None:
+        """Plan the removal. `verification`, if given, compared the retired source with its targets in this plan."""
         what = (
             f"{split.layout.type} of {count(verification.source.length, 'field')}"
             if verification
@@ -249,7 +250,10 @@ class RemoveTargets(SplitStep):
 
 
 def _renewed(split: SplitRun, states: Sequence[FieldState], fields: Fields) -> set[bytes]:
-    """Return the fields whose targets the application has given a longer life than they have in the source."""
+    """Return the fields whose targets the application has given a longer life than they have in the source.
+
+    `fields` has the source's values and expiry times. For a field that it lacks, the journal's expiry counts.
+    """
     given = {state.name: state.row.expires_at for state in states if state.row and state.row.expires_at}
     changed = with_changed_ttl(split.comparer, [state for state in states if state.name in given])
     return {name for name, at in changed.items() if outlives(at, fields[name][1] if name in fields else given[name])}

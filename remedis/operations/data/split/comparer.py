@@ -68,6 +68,7 @@ class FieldComparer:
     """Reads the source and the targets, and gives each field its verdict."""
 
     def __init__(self, keyspace: ReadOnlyKeyspace, layout: Layout, journal: SplitJournal, *, allow_stall: bool) -> None:
+        """Make the readers, and read from the journal which side is the truth in a dual-write split."""
         self.keyspace = keyspace
         self.layout = layout
         self.journal = journal

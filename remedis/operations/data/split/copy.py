@@ -25,6 +25,7 @@ class SplitStep(Action):
     is_last_step = False  # whether the run ends with its pass
 
     def __init__(self, split: SplitRun, effects: Sequence[Effect] = ()) -> None:
+        """Keep `effects`, which are the changes that the plan shows for this step."""
         self._split = split
         self._effects = effects
         self._reconciler: Reconciler | None = None  # it remembers unanswered writes from one try to the next
@@ -106,6 +107,7 @@ class CopyFields(SplitStep):
     """Carry over every field that differs. After the cutover, no target is deleted."""
 
     def __init__(self, split: SplitRun, effects: Sequence[Effect] = (), *, is_last_step: bool = False) -> None:
+        """Plan one pass. With `is_last_step` the run ends after it, so a first copy may put off its journal merge."""
         super().__init__(split, effects)
         self.is_last_step = is_last_step
 

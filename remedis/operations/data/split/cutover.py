@@ -33,6 +33,7 @@ class CutOver(SplitStep):
         self._renaming = False  # a rename has been sent, and not yet reported
 
     def effects(self) -> Sequence[Effect]:
+        """Return the pending writes and the rename, or the end of a cutover that was cut off after its rename."""
         if not self._split.stages.retired:
             return [*self._effects, self._renamed]
         if self._split.journal.about.stage == "cutting":

@@ -18,6 +18,7 @@ class NewFields:
     """Each field's target and fingerprints. They are worked out a stretch at a time, while the server is busy."""
 
     def __init__(self, layout: Layout, fields: Fields) -> None:
+        """Start empty. Nothing is worked out until the caller iterates over `work`."""
         self.rows = FreshRows([], [], [], [])
         self.page = KeyPage("hash" if layout.kind == "json" else "string")  # the targets, and what they are to hold
         self.places: list[Place] = []  # only where targets are fields of shared keys

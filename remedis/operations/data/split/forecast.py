@@ -63,7 +63,10 @@ class Forecast:
         self._split.limit.require(self._source, self.counts["deleted"], self._source.length)
 
     def require_ready_for_cutover(self) -> None:
-        """Raise Failure if fields do not fit, or if --prefer leaves conflicts or many gone targets unsettled."""
+        """Raise Failure if fields do not fit the layout, targets are in conflict or lost, or many are gone.
+
+        --prefer target accepts all but the misfits. Either value of --prefer accepts the gone targets.
+        """
         problems, prefer = self._comparer.problems, self._split.prefer
         blocking = problems["misfits"] if prefer == "target" else problems.total()
         if blocking:

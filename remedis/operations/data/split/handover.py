@@ -92,6 +92,7 @@ class HandOver(Action):
     """Make the targets the truth, if they stay right while `follow` stands by. It writes only to the journal."""
 
     def __init__(self, split: SplitRun, quiet_for: float, effects: Sequence[Effect]) -> None:
+        """Plan the hand-over. `quiet_for` is the seconds for which the dual writes are watched first."""
         self._split = split
         self._quiet_for = quiet_for
         self._effects = effects

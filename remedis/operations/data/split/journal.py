@@ -83,6 +83,7 @@ class SplitJournal:
     """The SQLite file of one split. It is a hint: what counts as verified is read from the servers."""
 
     def __init__(self, database: sqlite3.Connection, marks: Marks | None = None) -> None:
+        """Load the split's stored state, if any. Give `marks` when `database` is only a copy of the file."""
         self._database = database
         self.marks = marks or Marks(database)
         stored = database.execute("SELECT about FROM split").fetchone()

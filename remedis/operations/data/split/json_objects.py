@@ -55,6 +55,7 @@ class _Shape:
     """Reads the objects that have these members in this order, each with one match."""
 
     def __init__(self, names: Sequence[bytes]) -> None:
+        """Compile the pattern that reads an object with these names, and the format that spells it."""
         members = (b'"%b": ?+%b' % (re.escape(name), _VALUE) for name in names)
         self._match = re.compile(rb"\{%b\}" % b", ?+".join(members)).fullmatch
         self._has_plain_names = all(re.fullmatch(_TEXT, name) for name in names)

@@ -13,7 +13,7 @@ def outlives(expires_at: int | None, other: int | None) -> bool:
 
 
 def with_changed_ttl(comparer: FieldComparer, states: Sequence[FieldState]) -> dict[bytes, int | None]:
-    """Return, by field, the expiry time of each target that has another TTL than remedis gave it."""
+    """Return, by field, the expiry time of each target whose TTL is not the one remedis gave it. None is no TTL."""
     written = [(state, state.row.expires_at) for state in states if state.row and state.held is not None]
     expiries = comparer.targets.expiries_at([state.cell.place for state, _ in written])
     return {

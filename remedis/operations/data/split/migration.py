@@ -33,6 +33,7 @@ class SplitRun:
         *,
         allow_stall: bool,
     ) -> None:
+        """Set up the run's parts. With `prefer` as "source", one pass may delete many targets."""
         self.keyspace = context.keyspace
         self.layout = layout
         self.journal = journal

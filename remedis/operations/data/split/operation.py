@@ -249,6 +249,7 @@ class Split(DatabaseOperation[Action]):
         return work.run(context)
 
     def summarise(self, counts: Mapping[str, int], check: bool) -> str:
+        """Return what the phase wrote or is ready for, what it left, and its conflicts, misfits and lost targets."""
         if self.carry_back:
             return (
                 f"{'would carry' if check else 'the source is in place; carried'} back "

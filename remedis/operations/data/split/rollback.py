@@ -39,6 +39,7 @@ class RollBack(SplitStep):
         self._retired = split.retired_key
 
     def effects(self) -> Sequence[Effect]:
+        """Return the rename or the change of stage, if one is still due, and the fields that are carried back."""
         if not self._to_carry_back:
             return self._going_back()
         carried = Change(show(self._key), None, self._to_carry_back, "fields carried back")

@@ -52,7 +52,10 @@ class TargetReader:
         return [at for batch in self._lookups.split(keys) for at in self._keyspace.expiries(batch)]
 
     def expiries_at(self, places: Sequence[Place]) -> list[int | None]:
-        """Return when each target expires, with its key or by a TTL of its own as a field, or None."""
+        """Return when each target expires, in milliseconds since 1970, or None if it does not.
+
+        For a field of a shared hash, that is the earlier of the key's expiry and the field's own.
+        """
         of_keys = self.expiries([place.key for place in places])
         if not (self._layout.shares_keys and self._layout.type == "hash" and self._keyspace.offers("hpexpiretime")):
             return of_keys

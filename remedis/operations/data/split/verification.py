@@ -24,6 +24,7 @@ class Verification:
     """What the targets held when they were compared with the source, in this run."""
 
     def __init__(self, comparer: FieldComparer, source: Source, *, accept_gone: bool) -> None:
+        """Start with nothing compared. With `accept_gone`, any number of targets may be gone."""
         self.source = source
         self.counts: Counter[str] = Counter()
         self.without_target: list[bytes] = []  # the first fields of which the source has the last copy

@@ -31,6 +31,7 @@ class BigKeyIndex:
     """The big keys and the families of all hosts, sorted by size."""
 
     def __init__(self, database: sqlite3.Connection) -> None:
+        """Create the table of big keys in this empty database."""
         self._database = database
         self._lock = threading.Lock()
         self.families: dict[str, Families] = {}  # of the hosts that were scanned to the end

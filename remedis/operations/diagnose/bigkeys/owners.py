@@ -27,6 +27,7 @@ class Owners:
     """The teams that own keys, by patterns. The pattern with the most literal characters wins."""
 
     def __init__(self, teams: dict[bytes, str]) -> None:
+        """Compile `teams`, which maps each key pattern to its team's name."""
         ordered = sorted(teams, key=lambda pattern: -len(pattern.translate(None, b"*?")))
         self._rules = [(compile_glob(pattern).fullmatch, teams[pattern]) for pattern in ordered]
 

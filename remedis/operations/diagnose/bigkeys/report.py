@@ -266,7 +266,10 @@ class Reporter:
         return f"Growth is since {since}: {_signed(growth)} in all."
 
     def _forecasts(self) -> list[str]:
-        """Return the sentences that say when servers will be full."""
+        """Return a sentence for each host whose keys grow, with the date on which it will reach its memory limit.
+
+        The growth is measured against an earlier report, so a host without one gets no sentence.
+        """
         return list(forecast_sentences(forecast_table(self.index)))
 
     @cached_property

@@ -81,6 +81,7 @@ class Doctor(Operation[None]):
         yield Table("metrics", dict.fromkeys(check.metrics, "count"), [list(check.metrics.values())])
 
     def summarise(self, counts: Mapping[str, int], check: bool) -> str:
+        """Return how many checks passed, found something or could not run, and whether the keys were only sampled."""
         said = f"{count(counts['passed'], 'check')} passed"
         if counts["with_findings"]:
             said += f", {counts['with_findings']} found something"

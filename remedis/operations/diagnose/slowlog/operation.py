@@ -115,6 +115,7 @@ class Slowlog(Operation[PassOn]):
             yield Pause(self.interval, "")
 
     def summarise(self, counts: Mapping[str, int], check: bool) -> str:
+        """Return how many slow commands there are, how many are new, and how many were shipped by --ndjson."""
         said = f"{count(counts['entries'], 'slow command')}, {counts['new']:,} new"
         return f"{said}, {counts['shipped']:,} shipped" if self.ndjson and not check else said
 

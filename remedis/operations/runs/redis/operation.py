@@ -97,6 +97,7 @@ class Redis(DatabaseOperation[Sequence[ReadOnlyServer]]):
         return {"command": without_values(self.command), "db": self.db}
 
     def released_options_for(self, host: Host) -> dict[str, Any]:
+        """Return the form that earlier plans hold: the command's first words, a hash of all its words, and --db."""
         name = self._capitals[0]
         return {
             "command": name if name.startswith("EVAL") else " ".join([name, *self.command[1:2]]),
@@ -233,7 +234,10 @@ class Redis(DatabaseOperation[Sequence[ReadOnlyServer]]):
             )
 
     def _read(self, server: ReadOnlyServer) -> Any:
-        """Return the reply to a command that only reads."""
+        """Send a command that only reads, and return its reply.
+
+        WAIT is answered from the replicas' offsets instead, so that it covers the writes of earlier steps.
+        """
         if self._capitals[0] == "WAIT" and len(self.command) == 3:
             wanted, timeout = number_at(self._capitals, 1), number_at(self._capitals, 2)
             if wanted and timeout:
@@ -264,6 +268,7 @@ def _replicas_caught_up(primary: ReadOnlyServer, wanted: int, seconds: float) ->
     head = head_of(primary.info("replication"))
 
     def caught_up() -> int:
+        """Return how many online replicas have reached `head`. If too few have, make the primary ask them again."""
         info = primary.info("replication")
         online = [each for each in replicas_in(info) if each["state"] == "online"]
         if head_of(info).replication_id != head.replication_id:  # the offsets are of another stream

@@ -134,6 +134,7 @@ class UndoTtls(Operation[GivenTtls]):
         yield Progress("taking TTLs back", so_far=_effects(done, work.earlier))
 
     def summarise(self, counts: Mapping[str, int], check: bool) -> str:
+        """Return how many keys got an earlier TTL back or lost theirs, and how many were gone or left alone."""
         lengthened = counts["lengthened_keys"]
         parts = []
         if lengthened:

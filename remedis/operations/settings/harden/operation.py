@@ -118,6 +118,7 @@ class Harden(Operation[HardenWork]):
         return Layout.FOLDED if check else Layout.EACH_HOST
 
     def work_for(self, host: Host) -> dict[str, Any]:
+        """Return the options, and with them the host's redis_config unless --only or --undo ignores it."""
         if self.only or self.undo:
             return dict(self)
         return dict(self) | {"redis_config": host.get("redis_config", read_settings) or {}}
@@ -236,6 +237,7 @@ class Harden(Operation[HardenWork]):
         """Raise Failure if with these new settings the server would write a neighbour's data file, or load it."""
 
         def planned(host: Host) -> Mapping[str, str]:
+            """Return the settings that this run is to give a host."""
             if host.name == context.host.name:
                 return new
             if self.undo or host.name not in context.run.selection:

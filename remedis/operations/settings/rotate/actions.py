@@ -35,6 +35,7 @@ class MoveReplica(Action):
     rewrites: bool = False
 
     def effects(self) -> Sequence[Effect]:
+        """Return a change for each login setting that differs, and the diffs of the config files."""
         return [*self._changes().values(), *self.edits]
 
     def plan_items(self) -> Sequence[bytes]:

@@ -34,6 +34,7 @@ class Reload(Action):
     expected: "Certificate | None"  # None where the file cannot be read
 
     def effects(self) -> Sequence[Effect]:
+        """Return the change of certificate, or nothing if the server serves the one in its file already."""
         return () if self.expected == self.served else self._change_to(self.expected)
 
     def plan_items(self) -> Sequence[bytes]:
@@ -98,6 +99,7 @@ def _checked(context: PlanContext, path: str, served: "Certificate") -> "Certifi
     """Return the certificate in the file. Raise Failure if its dates, its key, its names or its CA make it unfit.
 
     `served` is the certificate that the server has now, which the new one is to replace.
+    Where the server links to others by TLS, its tls-client-cert-file is checked too.
     """
     chain = certificates_in(context.machine, path)
     if fault := next(_faults(context, chain, served), None):

@@ -133,6 +133,7 @@ class Rotate(Operation[Action]):
             yield Summary(f"{user} takes only the new password on {servers}; {saved}")
 
     def summarise(self, counts: Mapping[str, int], check: bool) -> str:
+        """Return what the run would do, going by the flags alone. Outside a check, the message is empty."""
         if not check:
             return ""
         if self.certificates:

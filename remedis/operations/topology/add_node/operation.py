@@ -144,6 +144,7 @@ class AddNode(Operation[Action]):
             yield from _plan_join(group, context, wanted)
 
     def apply(self, work: Action, context: ApplyContext) -> Iterator[Event]:
+        """Run the step. If it fails, also report each primary that a failed snapshot has stopped."""
         return reporting_failed_snapshots(context, work.run(context))
 
     def verify(self, context: PlanContext) -> Iterator[Event]:
@@ -154,6 +155,7 @@ class AddNode(Operation[Action]):
             yield topology_table(context, look(context).roles())
 
     def summarise(self, counts: Mapping[str, int], check: bool) -> str:
+        """Return whether the cluster was created, or the server joined, moved to its primary, or needed nothing."""
         if self.create:
             nodes = count(counts["nodes"], "node")
             made = f"would create the cluster, with {nodes}" if check else f"created the cluster, with {nodes}"
@@ -244,9 +246,10 @@ def _as_newcomer(context: PlanContext, group: Group) -> Member:
 
 
 def _seed(context: PlanContext, wanted: str | None) -> Member | None:
-    """Return a server of the group to join, or None if the host is in the right cluster already.
+    """Return a server from which to survey the group that this host is to join, or None if it needs no joining.
 
-    Raise Failure if the primary `wanted` does not answer, or if no cluster or several are found.
+    That is its primary `wanted`, itself if it is in a cluster already, or a node of a cluster found in the inventory.
+    Raise Failure if `wanted` does not answer, or if no cluster or several are found.
     """
     own = context.members[0]
     if wanted and (primary := _identified(context, _primary_called(context, wanted))):

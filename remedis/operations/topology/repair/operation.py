@@ -141,6 +141,7 @@ class Repair(Operation[Action]):
             _require_chosen_primary(chosen)
 
     def apply(self, work: Action, context: ApplyContext) -> Iterator[Event]:
+        """Run the step. If it fails, also report each primary that a failed snapshot has stopped."""
         return reporting_failed_snapshots(context, work.run(context))
 
     def verify(self, context: PlanContext) -> Iterator[Event]:
@@ -163,6 +164,7 @@ class Repair(Operation[Action]):
             yield Finding("node-down", "warning", member.name, "does not answer, and the group serves without it")
 
     def summarise(self, counts: Mapping[str, int], check: bool) -> str:
+        """Return the faults repaired, the keys saved and any warning of an old primary, or that nothing was wrong."""
         if counts["causes"]:
             saved = f"; saved {count(counts['archived_keys'], 'key')}" if counts["archived_keys"] else ""
             unseen = f"; make sure that the old primary is stopped: it {_MAY_BE_SERVING}" * bool(
@@ -279,10 +281,12 @@ def _diagnose(context: PlanContext) -> Generator[Event, None, tuple[Group, list[
     seen: list[tuple[Group, list[Cause]]] = []
 
     def may_pass(what: str, seconds: float) -> bool:
+        """Return whether `seconds` have not yet gone by since the first call for `what`."""
         now = time.monotonic()
         return now < deadlines.setdefault(what, now + seconds)
 
     def unrest(group: Group) -> str | None:
+        """Note the group and its causes in `seen`, and return why to wait longer, or None."""
         seen[:] = [(group, causes := causes_of(group, context))]
         if causes:
             passing = (cause for cause in causes if may_pass(cause.code, cause.may_pass))

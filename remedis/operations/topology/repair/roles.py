@@ -232,7 +232,10 @@ class _ChangeRole(Action):
         yield from self.effects()
 
     def _after_change(self, context: ApplyContext, group: Group, member: Member) -> list[Finding]:
-        """Do nothing more, and return no warning. `group` and `member` are as they were before the change."""
+        """Do what must follow the change of role, and return any warnings. By default there is nothing to do.
+
+        `group` and `member` are as they were before the change.
+        """
         return []
 
     def _change(self, context: ApplyContext, group: Group, member: Member) -> None:
@@ -318,6 +321,7 @@ class _SaveCopy(Action):
     accept_loss: bool
 
     def effects(self) -> Sequence[Effect]:
+        """Return the saving of the keys, or nothing without an archive."""
         return (
             [Change(f"keys of {self.server} that {self.primary} lacks or holds otherwise", None, f"in {self.archive}")]
             if self.archive

@@ -99,6 +99,7 @@ class Replace(Action):
         return [Change(self.successor, f"replica of {self.primary}", role)]
 
     def plan_items(self) -> Sequence[bytes]:
+        """Return the replacement, or nothing if the cluster's own election makes it."""
         return () if self.is_elected else [f"{self.successor} replaces {self.primary}".encode()]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:

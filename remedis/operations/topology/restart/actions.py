@@ -95,6 +95,7 @@ class _RestartStep(Action):
             raise _CommandFailed(failure + ("" if name in answering(look(context)) else log.quote()))
 
         def obstacle(group: Group) -> str | None:
+            """Return why the restart is not done yet, or None. Raise Failure if another server has restarted."""
             for other, server in answering(group).items():
                 if other != name and other in servers and server.link.run_id != servers[other].link.run_id:
                     raise Failure(f"{other} has restarted in the turn of {name}. See whose command that is")

@@ -181,7 +181,10 @@ def _check_files(
 
 
 def _unknown_folder(files: ConfigFiles, member: Member) -> str | None:
-    """Return a complaint if the server's `dir` depends on where it is started. A systemd unit keeps that place."""
+    """Return a message if the server's files name no absolute `dir`, so that a restart may miss its data.
+
+    Return None for a systemd unit too, since that always starts the server in the same folder.
+    """
     if unit_of(member.host) or (files.at_start("dir") or "").startswith("/"):
         return None
     now = shlex.quote(f"dir={member.server.setting('dir') or 'FOLDER'}")

@@ -36,7 +36,10 @@ class Holdings:
         return cls(member.server.setting("dir"), keys - expiring, expiring, expiries)
 
     def loss(self, restarted: Member) -> str | None:
-        """Return a message if the restarted server is seen to lack this data, and else None."""
+        """Return a message if the restarted server has another `dir` or too few keys, and else None.
+
+        It allows for keys that have expired, and for some that clients have deleted since.
+        """
         folder = restarted.server.setting("dir")
         if (self.lasting or self.expiring) and folder and self.folder not in (None, folder):
             return (

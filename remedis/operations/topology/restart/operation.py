@@ -143,6 +143,7 @@ class Restart(GroupOperation):
         yield from (table for result in results for table in result.tables if table.name == "topology")
 
     def summarise(self, counts: Mapping[str, int], check: bool) -> str:
+        """Return the servers restarted, the failovers made and the time without a primary, or that nothing is left."""
         if not counts["restarted"]:
             return (
                 f"made {count(counts['failovers'], 'failover')}"

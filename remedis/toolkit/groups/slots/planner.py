@@ -77,6 +77,7 @@ class _Assignment:
         threshold: float,
         pinned: Collection[int],
     ) -> None:
+        """Index the slots by owner, and work out each node's fair load. `owners` and `loads` are by slot."""
         self.owners = list(owners)
         self.loads = loads
         self.threshold = threshold

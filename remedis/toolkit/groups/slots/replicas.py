@@ -78,6 +78,7 @@ class ReplicaWatch:
     """The replicas of one primary. One that is failing counts too: it can come back, and be promoted."""
 
     def __init__(self, keyspace: ReadOnlyKeyspace, primary: Member) -> None:
+        """Find the primary's replicas now, from the cluster's list of nodes."""
         self._keyspace = keyspace
         self._primary = primary
         self.confirmed: Position | None = None

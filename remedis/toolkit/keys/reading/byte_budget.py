@@ -24,6 +24,7 @@ class ElementTooLarge(Failure):
     """One element cannot be read or written without a stall or an eviction."""
 
     def __init__(self, key: bytes, size: int, *, would_evict: bool = False) -> None:
+        """Explain that an element of `size` bytes would stall the server or, with `would_evict`, evict keys."""
         if would_evict:
             harm = "does not fit in the server's free memory, so keys would be evicted. Raise maxmemory, or add"
         else:

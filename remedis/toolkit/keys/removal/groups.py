@@ -88,6 +88,7 @@ class _PendingRemoval(KeyRemoval):
         return sum(replies), batch.length - sum(replies)
 
     def removed_after_lost_reply(self, batch: RemovalBatch) -> int | None:
+        """Return None if the group still holds all of the batch's pending entries, and else the batch's count."""
         described = Batch(self.key, GROUP, 0, batch.items, stream={"name": self.groups[0]})
         return None if Presence(self.keyspace).holds(described) else batch.count
 

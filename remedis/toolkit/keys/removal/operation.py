@@ -19,9 +19,11 @@ class ArchivingOperation(KeyOperation[Work]):
     archive: File | None = Field(None, description="Save what is removed to this file first, for `restore`.")
 
     def work_for(self, host: Host) -> dict[str, Any]:
+        """Return the options, with only whether there is an archive, since its path does not affect the data."""
         return dict(self) | {"archive": bool(self.archive)}
 
     def turn_name(self, host: Host) -> str | None:
+        """Return the lock that archiving tasks share, or None without --archive."""
         return ARCHIVE_TURN if self.archive else None
 
     def prepare(self, run: Run, hosts: Sequence[Host]) -> None:

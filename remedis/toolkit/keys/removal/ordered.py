@@ -122,6 +122,7 @@ class EndRemoval(_OrderedRemoval):
         return batch
 
     def batches_after(self, batch: RemovalBatch, reader: ValueReader, most: int) -> list[RemovalBatch]:
+        """Return more batches of the same size to send ahead, but not the key's last. Empty while archiving."""
         if self.archiving or not batch.count:
             return []
         following: list[RemovalBatch] = []

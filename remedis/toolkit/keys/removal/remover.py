@@ -45,6 +45,7 @@ class BatchRemover:
         *,
         allow_stall: bool = False,
     ) -> None:
+        """Set up the batches. Keys are checked again by `filters`, and saved first by `archiver`, where given."""
         self.reader = ValueReader(context.keyspace, allow_stall)
         self._keyspace = context.keyspace
         self._filters = filters

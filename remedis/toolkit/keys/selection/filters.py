@@ -32,6 +32,7 @@ class ServerFilters:
     """One rule's filters on one database."""
 
     def __init__(self, choice: KeyChoice, context: PlanContext) -> None:
+        """Set up the filters, and decide whether keys may be read, since on some servers that resets idle times."""
         self._choice = choice
         self._context = context
         self._keyspace = context.keyspace

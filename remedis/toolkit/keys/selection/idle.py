@@ -49,6 +49,7 @@ class IdleCheck:
     """Finds the idle keys. It asks the replicas too, since a read on one server leaves no trace on the others."""
 
     def __init__(self, context: PlanContext, seconds: float, *, trust_promoted: bool) -> None:
+        """Look for keys unused for `seconds`. `trust_promoted` accepts a primary that may be newly promoted."""
         self._context = context
         self._keyspace = context.keyspace
         self._seconds = math.ceil(seconds)

@@ -55,6 +55,7 @@ class ActiveRule:
     """A rule at work on one database."""
 
     def __init__(self, number: int, rule: Rule, context: PlanContext) -> None:
+        """Make the rule's filters and its planner, which may ask the servers. `number` counts the rules from 1."""
         self.number = number
         self.choice = rule.choice
         self.filters = ServerFilters(self.choice, context)

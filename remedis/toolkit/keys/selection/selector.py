@@ -42,6 +42,7 @@ class KeySelector:
     """Finds the keys, and has each rule's planner plan the work on them. `options` is all that defines the task."""
 
     def __init__(self, rules: Sequence[Rule], context: PlanContext, options: Mapping[str, Any]) -> None:
+        """Choose where the names come from: the approved plan, --keys-from (which is read now), --key or a scan."""
         self._rules = dict(enumerate(rules, 1))
         self._context = context
         self._keyspace = context.keyspace

@@ -61,12 +61,14 @@ class ScannedNames(NameSource):
         self._context = context
 
     def databases(self) -> list[int]:
+        """Return the databases that the choices name. For --db all, ask the servers which ones hold keys."""
         named = {choice.chosen_database(self._context.host) or 0 for choice in self._choices if choice.db != "all"}
         if any(choice.db == "all" for choice in self._choices):
             named.update(self._context.keyspace.databases())
         return sorted(named)
 
     def pages(self, db: int, position: Sequence[int] = ()) -> Iterator[Names]:
+        """Scan from `position` with one MATCH that covers all patterns for `db`. The caller must filter the names."""
         match = covering_glob([pattern for choice in self._here(db) for pattern in patterns_of(choice)])
         return map(Names, self._context.keyspace.scan(match, position=position))
 
@@ -102,10 +104,12 @@ class FileNames(NameSource):
             context.report(Finding("other-hosts", "warning", context.host.name, message))
 
     def databases(self) -> list[int]:
+        """Return the file's databases that --db allows, and those that its names without a database go to."""
         stated = {db for db in self._in_file if db is not None and self._chosen in (None, db)}
         return sorted({*stated, *self._defaults})
 
     def pages(self, db: int, position: Sequence[int] = ()) -> Iterator[Names]:
+        """Yield the file's names for `db`, and then those without a database if they go there. Resume at `position`."""
         parts: list[int | None] = [db] if db in self._in_file else []
         if db in self._defaults:
             parts.append(None)

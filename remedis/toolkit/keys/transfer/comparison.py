@@ -46,6 +46,7 @@ class Comparison:
     def __init__(
         self, source: PlanContext, target: PlanContext, report: Callable[[bytes, str], None], *, allow_stall: bool
     ) -> None:
+        """Compare the two sides' clocks. `report` is later called with each key that differs, and how it differs."""
         self._source, self._target = (KeyReader(side.keyspace, allow_stall=allow_stall) for side in (source, target))
         self._may_read_keys = source.may_read_keys and target.may_read_keys
         self._clocks = Clocks.between(source.keyspace, target.keyspace)

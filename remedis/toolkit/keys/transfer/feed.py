@@ -188,6 +188,7 @@ class StreamHealth:
     def __init__(
         self, primary: ReadOnlyServer, feed: ChangeFeed[T], has_moved: Callable[[], bool] = lambda: False
     ) -> None:
+        """Watch `feed` against its primary. `has_moved` tells whether the followed data has gone to another one."""
         self._primary = primary
         self._received: Callable[[], int] = lambda: feed.position.offset
         self._has_moved = has_moved

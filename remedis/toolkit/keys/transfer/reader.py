@@ -224,6 +224,7 @@ class LiveKey(WholeKey):
         self._watched_entry: Any = None
 
     def batches(self) -> Iterator[list[Any]]:
+        """Yield the items as read from the server: a string in pieces, and an opaque value as one DUMP payload."""
         if self.is_opaque:
             return self._payload()
         if self.type in NAMED_ELEMENTS:
@@ -253,6 +254,7 @@ class LiveKey(WholeKey):
         return 1 if self.is_opaque else int(self._keyspace.call(LENGTH_COMMANDS[self.type], self.key))
 
     def watch(self) -> Callable[[], bool]:
+        """WATCH the key, note its TTL and a stream's first entry, and return the function that tells of a write."""
         # An empty transaction writes nothing.
         transaction = Transaction(Server(self._keyspace.primary_of(self.key).link))
         transaction.watch([self.key])

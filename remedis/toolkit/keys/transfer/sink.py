@@ -58,6 +58,7 @@ class Claims:
     follows = False  # whether it wants to hear of each write, and a key that changes under one comes again
 
     def __init__(self, digests: Mapping[bytes, Collection[int]] | None = None) -> None:
+        """Start with `digests`, which has for each key the digests of the contents that count as ours."""
         self._digests = digests or {}
 
     def of(self, keys: Sequence[bytes]) -> Mapping[bytes, Collection[int]]:
@@ -100,6 +101,7 @@ class KeyspaceSink:
     def __init__(
         self, context: PlanContext, options: SinkOptions, clocks: Clocks | None = None, job: PlanContext | None = None
     ) -> None:
+        """Plan for the target in `context`. `job` is the source's context, if another, which has the approved plan."""
         self._job = job or context  # which has the approved plan
         self.context = context
         self.options = options
@@ -358,6 +360,7 @@ class AdaptedKey(WholeKey):
         return self._source.stream_state()
 
     def length(self) -> int:
+        """Return the source's length. A hash is read through instead, since its expired fields do not count."""
         return super().length() if self.type == "hash" else self._source.length()
 
     def watch(self) -> Callable[[], bool]:

@@ -20,6 +20,7 @@ class WholeKey(ABC):
     """
 
     def __init__(self, key: bytes, kind: str, expires_at: int) -> None:
+        """Describe the key. `expires_at` is in milliseconds since 1970, or 0 without a TTL."""
         self.key = key
         self.type = kind
         self.expires_at = expires_at  # 0 without a TTL

@@ -83,6 +83,7 @@ class PageWrite(Write):
     def __init__(
         self, sink: "KeyspaceSink", old: KeyPage | None, new: KeyPage | None, claims: "Claims", *, saves: bool = False
     ) -> None:
+        """Plan to turn `old` into `new`; None means absent. `saves` means `old` is not ours, and may be archived."""
         super().__init__(sink, (new or old or KeyPage("")).keys, claims)
         self._old = old
         self._new = new
@@ -183,6 +184,7 @@ class KeyWrite(Write):
     def __init__(
         self, sink: "KeyspaceSink", key: bytes, source: WholeKey | None, claims: "Claims", *, exists: bool
     ) -> None:
+        """Plan to write `source` to the key. `exists` says that the target has a key of that name already."""
         super().__init__(sink, [key], claims)
         self._key = key
         self._source = source
