@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 
 from remedis.core.errors import Failure, TransientError
 from remedis.core.results import Change, Finding
-from remedis.core.text import count, first_few
+from remedis.core.text import first_few
 from remedis.framework.context import ApplyContext, PlanContext
 from remedis.framework.events import Effect, Event, Tally
 from remedis.framework.operation import PlanAgain
@@ -194,11 +194,6 @@ class RestartServer(_RestartStep):
         restarted = group.member(name)
         if loss := held.loss(restarted):
             raise Failure(f"{loss}{log.quote()}")
-        if rejected := int(restarted.info.get("unexpected_error_replies", 0)):
-            raise Failure(
-                f"{name} has rejected {count(rejected, 'command')} of its AOF, and lacks those writes. Copy its AOF "
-                f"before it is rewritten{log.quote()}"
-            )
         context.records.remove(restarted.server, _UNVERIFIED)
         context.records.remove(restarted.server, _HELD)
         return group

@@ -51,4 +51,9 @@ class Holdings:
         keys = max(restarted.server.key_count(), int(restarted.info.get("rdb_last_load_keys_loaded", 0)))
         if keys < least:
             return f"{restarted.name} came back with {count(keys, 'key')}, and it had {self.lasting + self.expiring:,}"
+        if rejected := int(restarted.info.get("unexpected_error_replies", 0)):
+            return (
+                f"{restarted.name} has rejected {count(rejected, 'command')} of its AOF, and lacks those writes. Copy "
+                "its AOF before it is rewritten"
+            )
         return None
