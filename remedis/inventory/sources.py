@@ -302,7 +302,7 @@ def _mapping(value: Any, place: str, what: str, *, names: bool = False) -> Map:
 
 
 def _add_hosts(pattern: str, group: str, variables: Mapping[str, Definition], place: str, inventory: Inventory) -> None:
-    """Add each host that a pattern such as db[01:09]:2222 stands for. Raise UsageError for a bad name."""
+    """Add each host that a pattern such as db[01:09]:2222 (an SSH port) stands for. Refuse a bad name."""
     if len(pattern) > MAX_NAME:
         raise UsageError(f"{place}: a host's name is longer than the limit of {MAX_NAME} characters")
     if with_port := _WITH_PORT.fullmatch(pattern):

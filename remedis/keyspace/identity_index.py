@@ -27,7 +27,8 @@ def find_record_id(
 ) -> str | None:
     """Return the record id whose stored identity best matches `identity`, or None if none matches.
 
-    Pass `keyspace` unless the identity is that of a single server.
+    A shared run, replication or node id beats a shared address. With `keyspace`, which only a single server's identity
+    goes without, recorded servers may be asked whether they live on apart from it.
     """
     rows = database.execute(
         "SELECT id, identity FROM identities WHERE EXISTS (SELECT 1 FROM json_each(?) WHERE instr(identity, value))",

@@ -80,7 +80,7 @@ class Backup(Operation[Dumps]):
             return
         if context.job.plans > _MOST_TRIES:  # each makes a server fork
             raise Failure(
-                "no backup is made: the dump keeps breaking off, or the servers keep changing. See their logs."
+                "no backup is made: the dump keeps breaking off, or slots or roles keep moving. See the logs."
             )
         shards = [shard for shard in context.keyspace.topology.shards if not shard.node or shard.node.ranges]
         if context.keyspace.has_open_slots:

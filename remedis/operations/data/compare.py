@@ -117,6 +117,8 @@ class Compare(TwoKeyspaces[None]):
         """Return how many keys were compared, and how many differ, keep changing on both sides, or were not read."""
         said = f"compared {count(counts['keys'], 'key')}: "
         said += f"{counts['different_keys']:,} different" if counts["different_keys"] else "no difference found"
+        if not counts["different_keys"] and (counts["unsettled_keys"] or counts["unread_keys"]):
+            said += " in those that could be compared"
         endings = {"unsettled_keys": "being written on both sides", "unread_keys": "not read"}
         return said + "".join(f"; {counts[name]:,} {words}" for name, words in endings.items() if counts[name])
 

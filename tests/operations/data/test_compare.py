@@ -116,3 +116,11 @@ def test_a_person_is_shown_what_differs(server, db, target):
 def test_a_named_key_that_neither_side_has_is_noted(sandbox, server):
     outcome = remedis("compare", "--url", server.url, "--to", sandbox.server().url, "--key", "misspelt", "--json")
     assert outcome.findings["no-such-key"]["subject"] == "misspelt"
+
+
+@pytest.mark.parametrize("length", [20_000, 10_000])
+def test_a_long_list_that_nobody_writes_is_found_to_differ(server, db, target, length):
+    db.rpush("cart", *range(20_000))
+    client(target).rpush("cart", *range(length))
+    client(target).lset("cart", 7777, "other")
+    assert differences(compare(server, target)) == {"cart": "differs from index 7,777 on"}

@@ -75,7 +75,10 @@ class Verification:
         return ", ".join(parts)
 
     def _count(self, state: FieldState) -> None:
-        """Count a field as different, as verified, or as one whose target is gone or changed by the application."""
+        """Count a field as different, as verified, or as one whose target is gone or changed by the application.
+
+        For the first ones, also keep the finding of a difference, or the name of a field whose target is gone.
+        """
         unclear = self._comparer.lead == "targets" and state.verdict is Verdict.WRITE and not state.matches
         if state.lost or state.verdict is Verdict.CONFLICT or unclear:
             self._differs(self._comparer.dispute(state))

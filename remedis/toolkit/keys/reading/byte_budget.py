@@ -45,7 +45,7 @@ class ByteBudget:
         self._memory: dict[ReadOnlyServer, tuple[float, Memory]] = {}
 
     def for_batch(self, key: bytes) -> int:
-        """Return the most bytes that one batch may carry, unless it is a single element."""
+        """Return the most bytes of a batch of several elements, by the free memory of the key's server."""
         memory = self._memory_of(key)
         if not memory.limit:
             return MAX_BATCH_BYTES

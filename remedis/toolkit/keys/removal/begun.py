@@ -135,7 +135,7 @@ class BegunKeys:
 
     @cached_property
     def _traces(self) -> dict[bytes, _Trace]:
-        """What is known of each key that a run with these options has begun, without the stale entries."""
+        """What is known of each key that a run with these options has begun, unless that was too long ago."""
         stored = {record.name: record.value for record in self._records}.get(self._name, {})
         return {bytes.fromhex(key): _Trace(**trace) for key, trace in stored.items() if not _is_stale(trace["at"])}
 

@@ -50,7 +50,7 @@ class Draft:
     lost: list[str] = field(default_factory=list)  # what a stream is without, in words
 
     def is_whole(self, keyspace: Keyspace) -> bool:
-        """Return whether it holds what was written, and so has not expired, been evicted or got a late write."""
+        """Return whether it exists with the length written, and so has not expired or got a late write."""
         if not keyspace.call("EXISTS", self.name):
             return False
         if self.type not in LENGTH_COMMANDS:

@@ -192,7 +192,8 @@ def _in_order(source: WholeKey, target: WholeKey) -> _Found:
     """Yield the first difference between two lists, strings or payloads. What follows may only have shifted."""
     sides = [filter(None, _runs(key)) for key in (source, target)]
     ours, theirs = (next(side, b"") for side in sides)
-    starts = (hash(tuple(ours[:64])), hash(tuple(theirs[:64])))
+    head = 1 if source.type == "list" else 64  # no more than every first batch has, whose size varies from look to look
+    starts = (hash(tuple(ours[:head])), hash(tuple(theirs[:head])))
     place = 0
     while (shared := min(len(ours), len(theirs))) and ours[:shared] == theirs[:shared]:
         place += shared
