@@ -39,6 +39,9 @@ def full_sync(cause: Cause, case: Case) -> Actions:
         if not case.accept_loss:
             raise Failure(f"it {risk}. Give the shard another replica first, or add --accept-loss")
         yield Finding("writes-at-risk", "warning", replica.name, risk)
+    if replica.node and _has_readers(replica) and replica.server.setting("replica-serve-stale-data") != "no":
+        message = "is emptied first, and tells readers that keys are missing until its sync ends. Keep them away"
+        yield Finding("stale-reads", "warning", replica.name, message)
     yield from check_sync_from(primary)
     yield _NoteGaps(replica.name).as_step()
     yield FullSync(replica.name).as_step()
@@ -55,6 +58,10 @@ def check_sync_from(primary: Member) -> Iterator[Finding]:
             "With CONFIG SET repl-diskless-sync yes there, the sync needs no disk"
         )
         yield Finding("not-checked", "warning", primary.name, message)
+
+
+def _has_readers(replica: Member) -> bool:
+    return replica.server.info("stats").get("keyspace_hits", "0") != "0"
 
 
 def _require_harmless(case: Case, replica: Member, primary: Member) -> None:

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from remedis.core.errors import Failure, TransientError
-from remedis.core.results import Change
+from remedis.core.results import Change, Finding
 from remedis.core.secrets import remember_password
 from remedis.core.text import count, first_few
 from remedis.framework.context import ApplyContext
@@ -21,14 +21,17 @@ from remedis.toolkit.groups.addresses import address_for
 from remedis.toolkit.groups.causes import Cause
 from remedis.toolkit.groups.causes.sentinels import (
     Blindness,
+    doubtful_successor,
     is_refused,
     renamed_commands,
     retired_in,
 )
+from remedis.toolkit.groups.persistence import saved_sentinel_lines
 from remedis.toolkit.groups.picture import Group
 from remedis.toolkit.groups.sentinels import HELLO_CHANNEL, Sentinel, is_down
 from remedis.toolkit.groups.survey import GaveUp, look, wait_for
 
+_OWN_USER = "the Sentinels log in as a user of their own. Give them its password: SENTINEL SET NAME auth-pass"
 _LOGS_IN_AGAIN = 2.5  # seconds
 _NOBODY = "127.0.0.1", 0, "0" * 40  # the address and the run id of a Sentinel that does not exist
 
@@ -41,6 +44,8 @@ def restore_sight(cause: Cause, case: Case) -> Actions:
     blindness: Blindness = cause.details
     if not (blindness.refused or blindness.renamed):
         raise Failure(cause.evidence)
+    if blindness.refused:
+        yield from _require_default_user(case)
     password = _password_for_sentinels(case.group) if blindness.refused else ""
     names = {command: _name_for(command, new) for command, new in renamed_commands(case.group, case.context).items()}
     for sentinel in case.group.live_sentinels if blindness.refused else ():  # the others fail when they next connect
@@ -55,6 +60,8 @@ def refresh(cause: Cause, case: Case) -> Actions:
         raise Failure(cause.evidence)
     group = case.group
     primary = next(name for name, role in case.roles.items() if role.holding and not role.primary)
+    if primary not in (case.to, case.named_primary) and (doubt := doubtful_successor(group, group.member(primary))):
+        raise Failure(doubt)
     yield from (action.as_step() for action in name_primary(case, primary))
     for sentinel in group.live_sentinels:
         if retired := retired_in(sentinel, group, case.context):
@@ -77,6 +84,16 @@ def name_primary(case: Case, primary: str) -> list[Action]:
     return [_NamePrimary(first_few(sorted(believed)), primary)]
 
 
+def _require_default_user(case: Case) -> Iterator[Finding]:
+    """Raise Failure if a Sentinel's file has an auth-user other than the default one. Warn if it cannot be read."""
+    for sentinel in case.group.live_sentinels:
+        if (lines := saved_sentinel_lines(case.context, sentinel)) is None:
+            message = "its file is out of reach. If that has an auth-user, this replaces its password with a wrong one"
+            yield Finding("not-checked", "warning", sentinel.name, message)
+        elif any(words[:2] == ["auth-user", sentinel.service] and words[2:] != [DEFAULT_USER] for words in lines):
+            raise Failure(f"{_OWN_USER}. If the servers have lost that user, create it again")
+
+
 def _password_for_sentinels(group: Group) -> str:
     """Return a password of the default user that all servers accept, for the Sentinels to log in with.
 
@@ -87,9 +104,7 @@ def _password_for_sentinels(group: Group) -> str:
         if any(
             " name=sentinel-" in line and f" user={DEFAULT_USER} " not in f"{line} " for line in clients.splitlines()
         ):
-            raise Failure(
-                "the Sentinels log in as a user of their own. Give them its password: SENTINEL SET NAME auth-pass"
-            )
+            raise Failure(_OWN_USER)
     users = [live_users(member.server, member.name) for member in group.live]
     for password in (group.live[0].host.endpoint.password, group.live[0].server.setting("requirepass"), ""):
         if password is not None and not any(refused_login(each, None, password) for each in users):

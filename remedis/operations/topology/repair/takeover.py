@@ -181,6 +181,8 @@ def _replacement(primary: Member, cause: Cause, case: Case) -> Generator[Finding
         return Replace(primary.name, likeliest.name, is_elected=True)
     successor = freshest(replicas, case)
     may_lack_all = silence_of(successor) == float("inf") or has_lost_its_address(cluster, primary)
+    # A replica that has come from another shard has that shard's history and keys until its sync.
+    may_lack_all |= any(successor.replication_id in each.histories for each in cluster.live if each not in replicas)
     if may_lack_all and case.to != successor.name and not keys_in(successor, primary.own.slots):
         raise Failure(
             f"{successor.name} has no key in the slots of {primary.name}, which may have had some. Bring that back "

@@ -9,6 +9,7 @@ from remedis.core.text import count, first_few
 from remedis.framework.context import PlanContext
 from remedis.inventory.host import is_port
 from remedis.keyspace.members import Member, address_in
+from remedis.server.protocol import ErrorReply
 from remedis.toolkit.groups.causes.cause import Cause
 from remedis.toolkit.groups.causes.roles import hidden_server
 from remedis.toolkit.groups.persistence import config_files, saved_sentinel_lines
@@ -37,6 +38,8 @@ def sentinel_blind(group: Group, context: PlanContext) -> Iterator[Cause]:
     for sentinel in group.live_sentinels:
         known = group.known_to(sentinel)
         for name, entry in ((member.name, known[member.name]) for member in group.live if member.name in known):
+            if (is_refused(entry) or is_down(entry)) and _cannot_save(group.members[name]):
+                continue
             if is_refused(entry):
                 found.refused.setdefault(sentinel.name, []).append(name)
             elif is_down(entry) and entry is sentinel.primary and group.members[name].is_primary:
@@ -74,16 +77,39 @@ def stale_sentinels(group: Group, context: PlanContext) -> Iterator[Cause]:
             f"({first_few(addresses)}). So a failover needs {needed} votes, and {live} Sentinels answer"
         )
     if said:
-        is_unknown = mistaken and not group.is_watched(primary)
+        if doubt := doubtful_successor(group, group.primaries[0]):
+            said.append(doubt)
+        needs_choice = doubt or (mistaken and not group.is_watched(primary))
         yield Cause(
             "stale-sentinels",
             mistaken[0].name if mistaken else next(iter(retired)),
             "; ".join(said),
             ["no-quorum", "sentinel-down"] if retired else [],
-            flags={"to": primary, "check": True} if is_unknown else {},
+            flags={"to": primary, "check": True} if needs_choice else {},
             severity="critical" if mistaken or live < needed else "warning",
             may_pass=_NEWS if mistaken else 0,
         )
+
+
+def doubtful_successor(group: Group, primary: Member) -> str | None:
+    """Return a message that asks for --to, if the Sentinels name a server that is down and `primary` may lack its data.
+
+    A replica that restarts without its replicaof line is such a primary.
+    """
+    named = group.members.get(group.named_primary or "")
+    if not named or named not in group.absent or (primary.keys and primary.histories[1:]):
+        return None
+    return (
+        f"{primary.name} has {count(primary.keys, 'key')}, and may have restarted without the data of {named.name}. "
+        f"Once the Sentinels name it, they erase that data when {named.name} returns. Bring {named.name} back, or "
+        f"copy its files and give --to {primary.name}"
+    )
+
+
+def _cannot_save(member: Member) -> bool:
+    """Return whether a server answers everybody's PING with MISCONF, whatever their login."""
+    (pong,) = member.server.pipeline([("PING",)], allow=("MISCONF", "NOPERM", "MASTERDOWN", "LOADING"))
+    return isinstance(pong, ErrorReply) and pong.code == "MISCONF"
 
 
 def is_refused(entry: Entry) -> bool:
