@@ -1,6 +1,6 @@
 """Settings on the running server."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from math import inf
 
@@ -14,6 +14,12 @@ from remedis.toolkit.keys.headroom import Memory
 
 BACKLOG = "repl-backlog-size"
 MEMORY_SETTINGS = ("maxmemory", "maxmemory-policy", BACKLOG)
+
+
+def stops_writes_after_failed_save(settings: Mapping[str, str]) -> bool:
+    """Return whether a server with these settings refuses writes after a failed snapshot."""
+    has_save_points = bool(settings.get("save", "").strip('" '))
+    return has_save_points and settings.get("stop-writes-on-bgsave-error", "").lower() == "yes"
 
 
 def read_live(server: ReadOnlyServer, names: Iterable[str]) -> dict[str, str]:

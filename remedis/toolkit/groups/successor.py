@@ -13,6 +13,7 @@ from remedis.keyspace.members import Member
 from remedis.keyspace.replication import catches_up, has_as_many_keys
 from remedis.server.connection import ReadOnlyServer
 from remedis.server.info import as_dict
+from remedis.toolkit.config.live import stops_writes_after_failed_save
 from remedis.toolkit.config.logins import DEFAULT_USER, live_users, lost_access, refused_login
 from remedis.toolkit.config.risks import loaded_modules
 from remedis.toolkit.groups.picture import Group
@@ -261,10 +262,13 @@ def refusal_by_settings(member: Member, replicas: int) -> str | None:
 
 def is_stopped_by_a_snapshot(member: Member) -> bool:
     """Return whether its last snapshot has failed, and it is set to refuse writes then."""
-    if member.info.get("rdb_last_bgsave_status") != "err":
-        return False
-    settings = read_settings(member)
-    return bool(settings.get("save")) and settings.get("stop-writes-on-bgsave-error") == "yes"
+    return member.info.get("rdb_last_bgsave_status") == "err" and stops_writes_after_failed_save(read_settings(member))
+
+
+def gives_stale_reads(member: Member) -> bool:
+    """Return whether a server has served reads, and would go on with that as a replica that has not synchronised."""
+    has_readers = member.server.info("stats").get("keyspace_hits", "0") != "0"
+    return has_readers and member.server.setting("replica-serve-stale-data") != "no"
 
 
 def refusal_of_writes(member: Member, replicas: int) -> str | None:

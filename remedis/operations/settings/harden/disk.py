@@ -1,13 +1,13 @@
 """The settings that depend on what a server has on its disk."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 from remedis.core.errors import Failure
 from remedis.core.results import Change, Finding
 from remedis.framework.events import Pause
 from remedis.server.connection import ReadOnlyServer
 from remedis.toolkit.config import guard
-from remedis.toolkit.config.live import read_live
+from remedis.toolkit.config.live import read_live, stops_writes_after_failed_save
 from remedis.toolkit.config.logins import DEFAULT_USER, User
 from remedis.toolkit.config.rights import Rights, Vocabulary
 
@@ -21,17 +21,11 @@ def require_working_snapshots(server: ReadOnlyServer, changes: Sequence[Change])
     if not new or server.info("persistence").get("rdb_last_bgsave_status") != "err":
         return
     now = read_live(server, _SETTINGS)
-    if _stops_writes(now | new) and not _stops_writes(now):
+    if stops_writes_after_failed_save(now | new) and not stops_writes_after_failed_save(now):
         raise Failure(
             "its last snapshot failed, so with save points and stop-writes-on-bgsave-error it would refuse all writes; "
             "nothing was changed. Its log has the cause. Cure that, and let a BGSAVE succeed first."
         )
-
-
-def _stops_writes(settings: Mapping[str, str]) -> bool:
-    """Return whether a server with these settings refuses writes after a failed snapshot."""
-    has_save_points = bool(settings.get("save", "").strip('" '))
-    return has_save_points and settings.get("stop-writes-on-bgsave-error", "").lower() == "yes"
 
 
 def require_loadable_aof(server: ReadOnlyServer, changes: Sequence[Change]) -> None:

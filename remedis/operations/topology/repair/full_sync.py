@@ -11,10 +11,11 @@ from remedis.framework.steps import Action, Actions
 from remedis.keyspace.members import Member
 from remedis.operations.topology.repair.case import Case
 from remedis.operations.topology.repair.stray_data import SaveReplica
+from remedis.toolkit.config.live import stops_writes_after_failed_save
 from remedis.toolkit.groups.causes import Cause
 from remedis.toolkit.groups.causes.roles import has_own_keys, is_only_replica_in_a_cluster
 from remedis.toolkit.groups.membership import FullSync, note_gaps
-from remedis.toolkit.groups.successor import refusal_by_settings, require_databases, require_login
+from remedis.toolkit.groups.successor import gives_stale_reads, refusal_by_settings, require_databases, require_login
 from remedis.toolkit.groups.survey import look
 from remedis.toolkit.groups.versions import can_load
 from remedis.toolkit.keys.headroom import check_backlog
@@ -39,7 +40,7 @@ def full_sync(cause: Cause, case: Case) -> Actions:
         if not case.accept_loss:
             raise Failure(f"it {risk}. Give the shard another replica first, or add --accept-loss")
         yield Finding("writes-at-risk", "warning", replica.name, risk)
-    if replica.node and _has_readers(replica) and replica.server.setting("replica-serve-stale-data") != "no":
+    if replica.node and gives_stale_reads(replica):
         message = "is emptied first, and tells readers that keys are missing until its sync ends. Keep them away"
         yield Finding("stale-reads", "warning", replica.name, message)
     yield from check_sync_from(primary)
@@ -50,18 +51,13 @@ def full_sync(cause: Cause, case: Case) -> Actions:
 def check_sync_from(primary: Member) -> Iterator[Finding]:
     """Raise Failure if this primary lacks the memory for a sync. Warn if a failed dump would stop its writes."""
     yield from check_backlog(primary.name, primary.server)
-    setting = primary.server.setting
-    is_strict = bool(setting("save")) and setting("stop-writes-on-bgsave-error") == "yes"
-    if is_strict and setting("repl-diskless-sync") == "no":
+    settings = primary.server.config("*")
+    if stops_writes_after_failed_save(settings) and settings.get("repl-diskless-sync") == "no":
         message = (
             "saves a dump for a full sync. If its disk is full or read-only, it refuses writes from then on. "
             "With CONFIG SET repl-diskless-sync yes there, the sync needs no disk"
         )
         yield Finding("not-checked", "warning", primary.name, message)
-
-
-def _has_readers(replica: Member) -> bool:
-    return replica.server.info("stats").get("keyspace_hits", "0") != "0"
 
 
 def _require_harmless(case: Case, replica: Member, primary: Member) -> None:

@@ -32,7 +32,7 @@ from remedis.toolkit.groups.settings import (
     replicas_needed,
     require_defaults,
 )
-from remedis.toolkit.groups.successor import commands_in_use, library_count, users_from
+from remedis.toolkit.groups.successor import commands_in_use, gives_stale_reads, library_count, users_from
 from remedis.toolkit.keys.headroom import Memory
 
 # With another value of these, the server would not come back as the same member at the same place.
@@ -113,11 +113,10 @@ def check_server(context: PlanContext, group: Group, member: Member, roles: Role
 
 def _would_answer_without_its_data(group: Group, member: Member) -> bool:
     """Return whether clients read from a server that would come back as a replica, and answer before it has data."""
-    if member.is_primary:
-        has_readers = not (group.is_cluster or group.sentinels)  # nothing sends its clients elsewhere
-    else:
-        has_readers = member.server.info("stats").get("keyspace_hits", "0") != "0"
-    return has_readers and not is_durable(member) and member.server.setting("replica-serve-stale-data") != "no"
+    if not member.is_primary:
+        return gives_stale_reads(member) and not is_durable(member)
+    keeps_its_clients = not (group.is_cluster or group.sentinels)
+    return keeps_its_clients and not is_durable(member) and member.server.setting("replica-serve-stale-data") != "no"
 
 
 def _require_own_data_file(context: PlanContext, member: Member) -> None:
