@@ -204,10 +204,17 @@ def require_room(primary: Member, replica: Member) -> None:
     # A replica ignores its maxmemory until it is promoted.
     is_stricter = not 0 < ours.limit <= theirs.limit or (theirs.evicts and not ours.evicts)
     if is_stricter and theirs.limit and theirs.used > theirs.limit - theirs.reserve:
-        harm = f"evict keys ({theirs.policy})" if theirs.evicts else "refuse writes"
         raise Failure(
             f"{replica.name} holds {format_size(theirs.used)} and has a maxmemory of {format_size(theirs.limit)}, so "
-            f"as the primary it would {harm}. Give it the maxmemory and the policy of {primary.name}"
+            f"as the primary it would {theirs.harm}. Give it the maxmemory and the policy of {primary.name}"
+        )
+    # The same data can take more memory there, as where its collections are not in a compact encoding.
+    bearable = theirs.limit + (theirs.reserve if theirs.evicts else 0)
+    if theirs.limit and theirs.used > max(bearable, ours.used + theirs.reserve):
+        raise Failure(
+            f"{replica.name} holds {format_size(theirs.used)}, against {format_size(ours.used)} on {primary.name}, "
+            f"and has a maxmemory of {format_size(theirs.limit)}. As the primary it would {theirs.harm}. Raise its "
+            "maxmemory, or see whether its hash-max-*, set-max-* and zset-max-* settings are too low"
         )
     require_databases(primary, replica)
 

@@ -6,6 +6,7 @@ from typing import Self
 
 from remedis.core.text import count
 from remedis.keyspace.members import Member
+from remedis.toolkit.keys.headroom import Memory
 
 _SAMPLE = 100  # keys of each database
 _MOST_DATABASES = 16  # that are sampled
@@ -15,12 +16,13 @@ _LEAST_OF_LASTING, _LEAST_OF_EXPIRING = 0.99, 0.5
 
 @dataclass
 class Holdings:
-    """A server's numbers of keys, and the folder in which it saves them."""
+    """A server's numbers of keys, the folder in which it saves them, and whether they fit in its memory."""
 
     folder: str | None  # None where CONFIG is hidden
     lasting: int  # keys without a TTL
     expiring: int
     expiries: list[float]  # of a sample of the expiring keys, in seconds since 1970
+    had_room: bool = False  # below a maxmemory
 
     @classmethod
     def of(cls, member: Member) -> Self:
@@ -33,7 +35,9 @@ class Holdings:
             _, names = server.attempt("SCAN", 0, "COUNT", _SAMPLE) or (0, [])
             ttls = server.each(("PTTL",), names, allow=("NOPERM", "MOVED", "ASK")) if names else []
             expiries += [time.time() + ttl / 1000 for ttl in ttls if isinstance(ttl, int) and ttl > 0]
-        return cls(member.server.setting("dir"), keys - expiring, expiring, expiries)
+        return cls(
+            member.server.setting("dir"), keys - expiring, expiring, expiries, bool(Memory.of(member.server).room)
+        )
 
     def loss(self, restarted: Member) -> str | None:
         """Return a message if the restarted server has another `dir` or too few keys, and else None.
@@ -45,6 +49,16 @@ class Holdings:
             return (
                 f"{restarted.name} came back with `dir {folder}`, and its data is in {self.folder}. Put that `dir` in "
                 "its config file, and start it again"
+            )
+        memory = Memory.of(restarted.server)
+        evicted = int(restarted.server.info("stats").get("evicted_keys", 0))
+        is_overfull = 0 < memory.limit < memory.used or evicted > (self.lasting + self.expiring) * (
+            1 - _LEAST_OF_LASTING
+        )
+        if self.had_room and is_overfull:
+            return (
+                f"{restarted.name} needs more memory since its restart than its maxmemory allows, and has evicted "
+                f"{count(evicted, 'key')}. Copy its data files before it saves again, and raise its maxmemory"
             )
         unexpired = sum(at > time.time() for at in self.expiries) / max(len(self.expiries), 1)
         least = self.lasting * _LEAST_OF_LASTING + int(self.expiring * unexpired * _LEAST_OF_EXPIRING)

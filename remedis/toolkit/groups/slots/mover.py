@@ -1,8 +1,10 @@
 """Carries out moves and repairs, by whichever method two nodes have."""
 
 import re
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 from remedis.core.errors import Failure
 from remedis.core.results import Change
@@ -20,6 +22,7 @@ from remedis.toolkit.groups.slots.methods import MoveMethods
 from remedis.toolkit.groups.slots.nodes import await_agreement, count_keys, set_slots, spans
 from remedis.toolkit.groups.slots.replicas import ReplicaWatch
 from remedis.toolkit.groups.slots.spool import Spool
+from remedis.toolkit.keys.headroom import Memory
 from remedis.toolkit.keys.sizing.sizer import THOROUGH, KeySizer
 
 _LISTED_KEYS = 50_000  # a slot cannot be listed in pages, and this many take a few milliseconds
@@ -54,7 +57,8 @@ class Mover:
         begun = 0
         arrived = list(keys)
         try:
-            for window in self._windows(slots, keys, watch, by_key=bool(by_key)):
+            windows = self._windows(slots, keys, watch, by_key=bool(by_key))
+            for window in windows if by_key else self._fitting(windows, target):
                 progress = Progress(label, done + here, total, "slots", safe=False)
                 watch = ReplicaWatch(keyspace, target)
                 yield from watch.confirm(progress)
@@ -123,6 +127,20 @@ class Mover:
         bytes_per_key = atomic.SPOOLED_TASK_BYTES // atomic.SPOOLED_TASK_KEYS
         weights = [max(number, size // bytes_per_key) for number, size in zip(keys, self._contents.size, strict=True)]
         return classic.windows(slots, weights, most, atomic.SPOOLED_TASK_KEYS)
+
+    def _fitting(self, windows: Iterator[list[int]], target: Member) -> Iterator[list[int]]:
+        """Divide batches of slots so that each fits below the target's maxmemory, even if its keys grow on the way.
+
+        Raise Failure once the target has no room for the next one.
+        """
+        for slots in windows:
+            while slots:
+                memory = Memory.of(target.server)
+                totals = list(accumulate(self._contents.size[slot] for slot in slots))
+                fitting = max(1, bisect_right(totals, memory.free / atomic.MOST_GROWTH)) if memory.limit else len(slots)
+                memory.require(totals[fitting - 1], target.name)
+                yield slots[:fitting]
+                slots = slots[fitting:]
 
     def _move_atomically(
         self, source: Member, target: Member, slots: list[int], watch: ReplicaWatch, progress: Progress

@@ -1,0 +1,61 @@
+"""The same data takes more memory on a server that loads it without its compact encoding."""
+
+import pytest
+
+from remedis.sandbox.servers import wait_until
+from tests.support.fleets import Fleet, Supervisor
+from tests.support.servers import await_replicas, client, cluster_client
+
+CACHE = ["maxmemory 10mb", "maxmemory-policy allkeys-lru"]
+LIMIT = "hash-max-ziplist-entries"  # all releases know this name
+HASHES = 700
+
+
+def load(db, names=range(HASHES)):
+    for name in names:
+        db.hset(name, mapping={field: field for field in range(500)})
+
+
+def test_a_replica_that_is_far_over_its_maxmemory_is_not_promoted(sandbox):
+    fleet = Fleet(sandbox, "plain", 1, CACHE)
+    fleet.replica.call("CONFIG", "SET", LIMIT, 64)
+    load(client(fleet.servers[0]))
+    await_replicas(fleet.servers[0])
+    assert "it would evict keys" in fleet.run("failover", "--to", "cache-2").result["message"]
+    assert client(fleet.replica).dbsize() == HASHES
+
+
+def test_harden_warns_of_a_lower_limit(sandbox):
+    outcome = Fleet(sandbox, "plain", 0).run("harden", "--only", "--set", f"{LIMIT}=64", "--check")
+    assert "ten times the memory" in outcome.findings["side-effect"]["message"]
+
+
+def test_a_restart_that_would_lower_the_limit_is_refused(sandbox):
+    fleet = Fleet(sandbox, "plain", 0, ["save 3600 1"])
+    fleet.servers[0].call("CONFIG", "SET", LIMIT, 1000)
+    with Supervisor(fleet.servers) as supervisor:
+        assert "would come back with hash-max-listpack-entries=512" in fleet.run("restart").result["message"]
+    assert supervisor.restarts == []
+
+
+@pytest.mark.parametrize("policy", ["allkeys-lru", "noeviction"])
+def test_a_server_that_comes_back_over_its_maxmemory_fails_the_run(sandbox, policy):
+    fleet = Fleet(sandbox, "plain", 0, ["save 3600 1", *CACHE, f"maxmemory-policy {policy}"])
+    load(client(fleet.servers[0]))
+    fleet.run("harden", "--only", "--set", f"{LIMIT}=64")
+    with Supervisor(fleet.servers):
+        assert "needs more memory" in fleet.run("restart").result["message"]
+
+
+@pytest.mark.slow
+def test_a_drain_stops_before_its_targets_evict(sandbox):
+    fleet = Fleet(sandbox, "cluster", 0, CACHE)
+    keys = cluster_client(fleet.servers)
+    names = [name for name in map(str, range(3300)) if keys.keyslot(name) < 5000]
+    load(keys, names)
+    for node in fleet.servers[1:]:
+        node.call("CONFIG", "SET", LIMIT, 64)
+    outcome = fleet.run("rebalance", "--drain", "node-1", "--duty", 100)
+    assert "of room below its maxmemory" in outcome.result["message"]
+    wait_until(lambda: sum(node.call("DBSIZE") for node in fleet.servers) == len(names), "each key is on one node")
+    assert [client(node).info("stats")["evicted_keys"] for node in fleet.servers] == [0, 0, 0]
