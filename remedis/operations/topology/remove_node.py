@@ -181,7 +181,7 @@ class RemoveNode(GroupOperation):
     def summarise(self, counts: Mapping[str, int], check: bool) -> str:
         """Return how many nodes were removed, the slots and keys moved first, and any time without a primary."""
         if not counts["removed"]:
-            return "no node to remove here"
+            return f"moved {count(counts['slots'], 'slot')}" if counts["slots"] else "no node to remove here"
         said = f"{'would remove' if check else 'removed'} {count(counts['removed'], 'node')}"
         if counts["slots"]:
             said += f", after moving {count(counts['slots'], 'slot')} with {count(counts['keys'], 'key')}"
