@@ -208,3 +208,17 @@ def test_waitaof_says_that_it_covers_no_earlier_write(send, server):
     if server.call("COMMAND", "INFO", "WAITAOF") == [None]:
         pytest.skip("needs WAITAOF")
     assert [finding["code"] for finding in send("WAITAOF 0 0 0").result["findings"]] == ["writes-not-covered"]
+
+
+def test_keys_that_are_too_big_together_are_refused(send, db):
+    for number in range(3):
+        db.sadd(number, *range(number * 8000, (number + 1) * 8000))
+    assert "together are so big" in send(["SUNION", "0", "1", "2"]).result["message"]
+
+
+def test_a_read_makes_no_cache_evict(send, db):
+    db.mset(dict.fromkeys(range(8), b"x" * 800_000))
+    db.config_set("maxmemory-policy", "allkeys-lru")
+    db.config_set("maxmemory", db.info("memory")["used_memory"] + 4 * 2**20)
+    assert "evict" in send(["MGET", *map(str, range(8))], flag="--check").result["message"]
+    assert db.dbsize() == 8

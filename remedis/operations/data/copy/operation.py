@@ -36,6 +36,7 @@ from remedis.toolkit.keys.selection.sources import patterns_of
 from remedis.toolkit.keys.transfer.builder import DRAFT_SUFFIX
 from remedis.toolkit.keys.transfer.destination import TARGET_OF_COPY, Sides, TwoKeyspaces, for_reading
 from remedis.toolkit.keys.transfer.differences import Clocks
+from remedis.toolkit.keys.transfer.flushes import FlushWatch
 from remedis.toolkit.keys.transfer.reader import KeyReader
 from remedis.toolkit.keys.transfer.sink import (
     OVERWRITE_MARK,
@@ -149,7 +150,9 @@ class Copy(TwoKeyspaces[Write | Follow]):
             if not context.approved:  # which has the findings of its plan
                 yield from left_out
             if context.run.check or not self.follow:
+                yield from context.job.kept(FlushWatch).look(target)
                 yield from self._plan_once(context, target, said={finding.code for finding in left_out})
+                yield from context.job.kept(FlushWatch).look(target)
                 if not context.run.check and sides.refresh():
                     raise PlanAgain(_TARGET_MOVES)
         if self.follow and context.run.check:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -27,6 +28,7 @@ from remedis.toolkit.keys.dumps.manifest import Manifest
 from remedis.toolkit.keys.dumps.source import open_dump
 from remedis.toolkit.keys.operation import DatabaseOperation, left_alone
 from remedis.toolkit.keys.removal.archiving import ARCHIVE_TURN, prepare_archive
+from remedis.toolkit.keys.transfer.flushes import FlushWatch
 from remedis.toolkit.keys.transfer.sink import SinkOptions, summary
 from remedis.toolkit.keys.transfer.writes import Write
 
@@ -171,7 +173,8 @@ class Restore(DatabaseOperation[RestoreStep]):
         else:
             events = DumpPlan(self, context).events()
         writing = context.job.kept(_WritingPlans)
-        for event in events:
+        flushes = context.job.kept(FlushWatch)
+        for event in chain(flushes.look(context), events, flushes.look(context)):
             if isinstance(event, Step) and not context.run.check and context.job.plans not in writing:
                 if writing:
                     yield self.judged(Finding("started-over", "warning", context.host.name, _STARTED_OVER), context)

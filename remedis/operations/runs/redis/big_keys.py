@@ -55,6 +55,23 @@ def is_gentle_on(words: Sequence[str], key: MeasuredKey) -> bool:
     return not key.length or min(elements, key.length) * key.size / key.length <= _MOST_BYTES
 
 
+def are_gentle_together(words: Sequence[str], keys: Sequence[MeasuredKey]) -> bool:
+    """Return whether the command is safe from stalling the server on all of these keys, if it is on each alone."""
+    if len(keys) < 2 or _elements_asked_for(words) is not None:
+        return True
+    if words[0] == "UNLINK":
+        return sum(key.size for key in keys if key.type == "string") <= _MOST_BYTES
+    return sum(key.size for key in keys) <= _MOST_BYTES and sum(key.length or 0 for key in keys) < MANY
+
+
+def most_bytes_read(words: Sequence[str], keys: Sequence[MeasuredKey]) -> int:
+    """Return about how many bytes the reply to a read of these keys may have."""
+    asked = _elements_asked_for(words)
+    if asked is None:
+        return sum(key.size for key in keys)
+    return sum(min(asked, key.length) * key.size // key.length for key in keys if key.length)
+
+
 def task_for(name: str, kind: str) -> str:
     """Return the remedis task to suggest, as text, instead of the command `name` on a big key of the type `kind`."""
     if name in ("DEL", "UNLINK", "GETDEL", "SET", "RENAME"):

@@ -30,6 +30,7 @@ from remedis.server.protocol import Command, ErrorReply
 from remedis.server.replication_stream import head_of
 from remedis.toolkit.keys.key_types import LENGTH_COMMANDS
 from remedis.toolkit.keys.operation import DatabaseOperation
+from remedis.toolkit.keys.reading.byte_budget import ByteBudget
 from remedis.toolkit.keys.sizing.sizer import KeySizer
 
 _LONGEST_MESSAGE = 200  # characters of the reply; a registered result has all of it
@@ -122,8 +123,8 @@ class Redis(DatabaseOperation[Sequence[ReadOnlyServer]]):
                 )
             yield Summary(f"not sent: redis_protect covers {show(protected[0])}")
             return
-        for key in keys:
-            self._require_gentle(context, key)
+        if not big_keys.is_always_gentle(self._capitals):
+            self._require_gentle(context, keys, is_read=not writes)
         servers = self._servers(context, keys)
         self._require_fitting(servers)
         if self._capitals[0] == "WAITAOF":
@@ -216,22 +217,24 @@ class Redis(DatabaseOperation[Sequence[ReadOnlyServer]]):
                     "data. Use rebalance, add_node or bigkeys"
                 )
 
-    def _require_gentle(self, context: PlanContext, key: bytes) -> None:
-        """Measure the key where its size matters, and raise Failure if the command would stall the server on it."""
-        if big_keys.is_always_gentle(self._capitals):
-            return
-        kind = context.keyspace.call("TYPE", key).decode(errors="replace")
-        if kind == "none":
-            return
-        (size,) = KeySizer(context.keyspace, may_read_keys=context.may_read_keys).measure([key])
-        can_count = context.may_read_keys and kind != "string" and kind in LENGTH_COMMANDS
-        length = context.keyspace.call(LENGTH_COMMANDS[kind], key) if can_count else None
-        if not big_keys.is_gentle_on(self._capitals, big_keys.MeasuredKey(kind, size, length)):
-            name = self._capitals[0]
-            raise Failure(
-                f"{name} is refused: {show(key)} is a big key, of {format_size(size)}, and it would stall the server. "
-                f"Use {big_keys.task_for(name, kind)}"
-            )
+    def _require_gentle(self, context: PlanContext, keys: Sequence[bytes], *, is_read: bool) -> None:
+        """Measure the keys. Raise Failure if the command would stall the server, or its reply make that evict keys."""
+        name = self._capitals[0]
+        measured = []
+        for key in keys:
+            if not (found := _measure(context, key)):
+                continue
+            measured.append(found)
+            if not big_keys.is_gentle_on(self._capitals, found):
+                raise Failure(
+                    f"{name} is refused: {show(key)} is a big key, of {format_size(found.size)}, and it would stall "
+                    f"the server. Use {big_keys.task_for(name, found.type)}"
+                )
+        if not big_keys.are_gentle_together(self._capitals, measured):
+            raise Failure(f"{name} is refused: its keys together are so big that it would stall the server. Use a loop")
+        reply = big_keys.most_bytes_read(self._capitals, measured) if is_read else 0
+        if reply and reply > ByteBudget(context.keyspace).for_element(keys[0]):
+            raise Failure(f"{name} is refused: a reply of {format_size(reply)} could make the server evict keys")
 
     def _read(self, server: ReadOnlyServer) -> Any:
         """Send a command that only reads, and return its reply.
@@ -258,6 +261,16 @@ class Redis(DatabaseOperation[Sequence[ReadOnlyServer]]):
         said = shown if isinstance(shown, str) else json.dumps(shown, ensure_ascii=False)
         yield Reply(reply)
         yield Summary(f"{self._label}: {said[:_LONGEST_MESSAGE]}{'...' if said[_LONGEST_MESSAGE:] else ''}")
+
+
+def _measure(context: PlanContext, key: bytes) -> big_keys.MeasuredKey | None:
+    """Return a key's type, size and length, or None if it does not exist."""
+    kind = context.keyspace.call("TYPE", key).decode(errors="replace")
+    if kind == "none":
+        return None
+    (size,) = KeySizer(context.keyspace, may_read_keys=context.may_read_keys).measure([key])
+    can_count = context.may_read_keys and kind != "string" and kind in LENGTH_COMMANDS
+    return big_keys.MeasuredKey(kind, size, context.keyspace.call(LENGTH_COMMANDS[kind], key) if can_count else None)
 
 
 def _replicas_caught_up(primary: ReadOnlyServer, wanted: int, seconds: float) -> int:

@@ -1,0 +1,27 @@
+"""Whether someone has emptied a keyspace while a job was filling it."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from remedis.core.results import Finding, Severity
+from remedis.framework.context import PlanContext
+
+# Only FLUSHALL is sure to have hit the job's own database.
+_SEVERITIES: dict[str, Severity] = {"flushall": "critical", "flushdb": "warning", "swapdb": "warning"}
+
+
+class FlushWatch:
+    """The flushes that a keyspace's primaries had run when a job first looked, by run id and command."""
+
+    def __init__(self) -> None:
+        self._before: dict[str, Counter[str]] = {}
+
+    def look(self, target: PlanContext) -> Iterator[Finding]:
+        """Yield a finding for each kind of flush that a primary has run since the first look. A check does not look."""
+        for primary in () if target.run.check else target.keyspace.primaries:
+            calls = Counter(primary.command_calls())
+            before = self._before.setdefault(primary.link.run_id, calls)
+            for command, severity in _SEVERITIES.items():
+                if calls[command] > before[command]:
+                    message = f"has run {command.upper()} meanwhile, so keys that were written may be gone. Run again"
+                    yield Finding("flushed", severity, target.host.name, message)
