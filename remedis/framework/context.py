@@ -84,6 +84,7 @@ class Run:
     resources: ExitStack = field(default_factory=ExitStack)
     goal_records: list[int] = field(default_factory=list)  # to remove once the task has succeeded on all hosts
     primaries_used: dict[str, set[str]] = field(default_factory=dict)  # by the host that did their keyspace's work
+    kept_by_step: dict[object, Any] = field(default_factory=dict)  # the same for all batches of a play's `serial`
     _shared: dict[object, Any] = field(default_factory=dict)
     _lock: threading.RLock = field(default_factory=threading.RLock)
 
@@ -93,6 +94,13 @@ class Run:
             if (factory, arguments) not in self._shared:
                 self._shared[factory, arguments] = factory(*arguments)
             return cast(T, self._shared[factory, arguments])
+
+    def kept_for_step(self, factory: Callable[[], T]) -> T:
+        """Return `factory()`, which is called once for all hosts, also over the batches of a play's `serial`."""
+        with self._lock:
+            if factory not in self.kept_by_step:
+                self.kept_by_step[factory] = factory()
+            return cast(T, self.kept_by_step[factory])
 
     def opened(self, opener: Callable[..., AbstractContextManager[T]], *arguments: object) -> T:
         """Enter the context manager `opener(*arguments)` once for all hosts, and return its value.

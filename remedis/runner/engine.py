@@ -301,6 +301,7 @@ class Engine:
         """Run the jobs of one task on these hosts, and return their results."""
         run.named = [host.name for host in assigned]
         run.selection = {*run.named, *(request.rollout.hosts if request.rollout else ())}
+        run.kept_by_step = request.rollout.kept if request.rollout else {}
         dispatcher = Dispatcher(
             request, self.fleet, self._network, run, approval, self._kept if request is self.request else None
         )

@@ -364,3 +364,15 @@ def test_the_count_of_a_loop_is_that_of_all_its_items(play):
         - assert: {that: "plan.counts['keys'] == 2"}
     """
     assert play(steps, "--yes").code == 0
+
+
+def test_under_serial_no_source_replaces_the_copy_of_another(sandbox, tmp_path):
+    first, second, target = servers = [sandbox.server(name=name) for name in ("first", "second", "target")]
+    for server in (first, second):
+        server.call("SET", "k", server.name)
+    (book := tmp_path / "book.yml").write_text(
+        "- {hosts: old, serial: 1, tasks: [copy: {key: k, to: target, replace: true}, delete: {key: k}]}"
+    )
+    outcome = remedis("play", book, "-i", sandbox.inventory(old=[first, second], new=[target]), "--yes")
+    assert "another source has this key too" in outcome.text
+    assert {server.call("GET", "k") for server in servers} == {b"first", b"second", None}

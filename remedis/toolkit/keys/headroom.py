@@ -9,6 +9,7 @@ from remedis.core.units import format_size
 from remedis.keyspace.keyspace import ReadOnlyKeyspace
 from remedis.server.connection import ReadOnlyServer
 
+MOST_GROWTH = 10  # a collection that is loaded without its compact encoding takes up to so many times its memory
 _RESERVE = 0.05  # of maxmemory, for the application's own growth and for buffers
 _LEAST_RESERVE = 2**20  # a few connections with a batch each
 

@@ -121,3 +121,26 @@ def test_released_entries_stay_so_and_lost_producer_state_is_named(server, db, a
 def test_an_empty_list_of_keys_is_not_taken_for_all():
     with pytest.raises(UsageError, match="empty list"):
         Restore(archive="saved.ndjson", key=[])
+
+
+@pytest.mark.parametrize("kind", ["string", "list", "field", "stream"])
+def test_a_key_that_is_there_again_with_less_is_a_conflict(server, db, archive, kind):
+    if kind == "field" and not server.client.offers("hpexpireat"):
+        pytest.skip("needs TTLs for fields")
+    write = {
+        "string": lambda: db.set("k", "v"),
+        "list": lambda: db.rpush("k", "v"),
+        "field": lambda: db.hset("k", "f", "v"),
+        "stream": lambda: db.xadd("k", {"job": 1}, id="1-1") and db.xgroup_create("k", "workers", 0),
+    }[kind]
+    write()
+    run("delete", server, "--key", "k", "--archive", archive)
+    write()
+    assert run("restore", server, "--archive", archive).result["counts"]["present_keys"] == 1
+    if kind == "stream":
+        db.xgroup_setid("k", "workers", "$")
+    else:
+        db.hexpire("k", 600, "f") if kind == "field" else db.expire("k", 600)
+    assert run("restore", server, "--archive", archive).findings["conflict"]["subject"] == "k"
+    assert run("restore", server, "--archive", archive, "--replace").code == 0
+    assert run("restore", server, "--archive", archive).code == 0

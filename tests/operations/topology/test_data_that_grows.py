@@ -38,6 +38,15 @@ def test_a_restart_that_would_lower_the_limit_is_refused(sandbox):
     assert supervisor.restarts == []
 
 
+def test_a_lower_limit_that_harden_has_left_needs_room(sandbox):
+    fleet = Fleet(sandbox, "plain", 0, ["save 3600 1", *CACHE])
+    load(client(fleet.servers[0]))
+    fleet.run("harden", "--only", "--at-restart", "--set", f"{LIMIT}=64")
+    with Supervisor(fleet.servers) as supervisor:
+        assert "Raise its maxmemory" in fleet.run("restart").result["message"]
+    assert supervisor.restarts == []
+
+
 @pytest.mark.parametrize("policy", ["allkeys-lru", "noeviction"])
 def test_a_server_that_comes_back_over_its_maxmemory_fails_the_run(sandbox, policy):
     fleet = Fleet(sandbox, "plain", 0, ["save 3600 1", *CACHE, f"maxmemory-policy {policy}"])

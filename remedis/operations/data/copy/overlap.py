@@ -2,9 +2,8 @@
 
 import sqlite3
 import threading
+import weakref
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
-from uuid import uuid4
 
 from remedis.core.key_page import KeyPage
 from remedis.core.results import Finding
@@ -19,9 +18,10 @@ from remedis.toolkit.keys.transfer.whole_key import WholeKey
 class _Offers:
     """Which sources have offered each key of the target: a table in a temporary file, which the jobs share."""
 
-    def __init__(self, database: sqlite3.Connection) -> None:
-        """Create the table in this empty database."""
-        self._database = database
+    def __init__(self) -> None:
+        """Create the table in a temporary database, which is closed when nobody holds this object any more."""
+        self._database = database = sqlite3.connect("", check_same_thread=False)
+        weakref.finalize(self, database.close)
         self._lock = threading.Lock()
         database.execute("CREATE TABLE offer (db, key, source, PRIMARY KEY (db, key, source)) WITHOUT ROWID")
 
@@ -37,25 +37,20 @@ class _Offers:
             return {key for key in keys if self._database.execute(query, (db, key)).fetchone()[0] > 1}
 
 
-@contextmanager
-def _open_offers() -> Iterator[_Offers]:
-    """Open a temporary database for the keys that a run's sources have."""
-    with closing(sqlite3.connect("", check_same_thread=False)) as database:
-        yield _Offers(database)
-
-
 class SharedSink(KeyspaceSink):
     """The sink of one of several sources. It does not replace a key that another source has too."""
 
     def __init__(self, target: PlanContext, options: SinkOptions, clocks: Clocks, source: PlanContext) -> None:
         """Make the sink for `target`, and open the table of offers that all sources of the run share."""
         super().__init__(target, options, clocks, source)
-        self._offers = source.run.opened(_open_offers)
-        self._job_id = source.job.kept(uuid4).hex
+        self._offers = source.run.kept_for_step(_Offers)
+        self._source_name = source.host.name
 
     def plan(self, source: KeyPage | WholeKey, claims: Claims | None = None) -> Planned:
         """Note that this source has the keys, and plan their writes."""
-        self._offers.add(self.keyspace.db, source.keys if isinstance(source, KeyPage) else [source.key], self._job_id)
+        self._offers.add(
+            self.keyspace.db, source.keys if isinstance(source, KeyPage) else [source.key], self._source_name
+        )
         return super().plan(source, claims)
 
     def replaceable(self, keys: Sequence[bytes]) -> set[bytes]:

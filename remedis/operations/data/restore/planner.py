@@ -7,15 +7,21 @@ from typing import Any
 
 from remedis.archive.format import Batch
 from remedis.archive.reader import ArchivedKey
+from remedis.core.errors import CommandError
 from remedis.core.results import Finding
 from remedis.core.text import count, show
 from remedis.framework.events import Event, Progress, Tally
+from remedis.keyspace.keyspace import ReadOnlyKeyspace
 from remedis.operations.data.restore.context import KeyRestore, RestoreContext
 from remedis.operations.data.restore.journal import RestorePoint
 from remedis.operations.data.restore.lists import ArchivedList, parts_that_left
 from remedis.toolkit.keys.key_types import TYPE_NAMES
+from remedis.toolkit.keys.reading.round_trips import run_reads
+from remedis.toolkit.keys.removal.groups import read_groups
+from remedis.toolkit.keys.removal.scanned import field_expiries
 from remedis.toolkit.keys.stream_ids import id_order
 from remedis.toolkit.keys.transfer.streams import missing_groups
+from remedis.toolkit.keys.transfer.whole_key import CLOCK_ERROR_MS
 
 PARTLY_BACK = "it was restored before, and only a part of that is in it now"
 _EXISTS_AGAIN = "it exists again, with other contents"
@@ -37,6 +43,7 @@ class KeyPlanner:
         self._current = bool(self._earlier and restore.journal.is_current(entry, self._earlier))
         self._unfinished = bool(self._mark and not self._mark.done)
         self._needs_merge = self._newest.deletes and not self._newest.in_doubt and not merge
+        self._was_made_by_others = self._needs_merge and not self._mark
 
     def plan(self, kind: str) -> Iterator[Event | KeyRestore]:
         """Compare the key, which has the type `kind` now, with the archive. Yield its restore, or a conflict."""
@@ -51,7 +58,8 @@ class KeyPlanner:
     def _compare(self) -> Generator[Event, None, Counter[str]]:
         """Compare the archived elements with the key on the server, and return their counts.
 
-        The counts are "missing", "same", "different" (another value) and "without_ttl" (a field has lost its TTL).
+        The counts are "missing", "same", "different" (another value), "without_ttl" (a field has lost its TTL)
+        and "sooner" (a field expires sooner).
         """
         restore = self._restore
         found = Counter[str]()
@@ -67,7 +75,9 @@ class KeyPlanner:
                     different.discard(_name(item))
                 else:
                     different.add(_name(item))
-            found["without_ttl"] += self._without_ttl(batch, [item for item, same in compared if same])
+            equal = [item for item, same in compared if same]
+            found["without_ttl"] += self._without_ttl(batch, equal)
+            found["sooner"] += self._expiring_sooner(batch, equal)
             yield Progress(f"comparing {show(batch.key)}")
         found["different"] = len(different)
         return found
@@ -84,7 +94,7 @@ class KeyPlanner:
         ours = self._mark and ((self._unfinished and self._current) or found["same"] >= self._length)
         changed = found["different"] + (0 if self._unfinished else found["without_ttl"])
         if not (found["missing"] or changed or (self._unfinished and ours)):
-            yield Tally(present_keys=1)
+            yield self._already_there(fields_expire_sooner=bool(found["sooner"]))
         elif self._newest.type == "string":
             yield self._conflict("it has another value now")
         elif self._needs_merge and not ours:
@@ -109,8 +119,32 @@ class KeyPlanner:
             yield self._work(found["missing"], created=True)
         elif lacks_groups:
             yield self._conflict("it exists again, without all of its groups")
+        elif stream and self._was_made_by_others and _has_other_positions(self._keyspace, key, stream):
+            yield self._conflict("it exists again, and its groups have other positions or pending entries")
         else:
-            yield Tally(present_keys=1)
+            yield self._already_there()
+
+    def _already_there(self, *, fields_expire_sooner: bool = False) -> Tally | Finding:
+        """Return the count for a key that has all its elements, or a conflict if those would expire sooner."""
+        if self._was_made_by_others and self._restore.keep_ttls:
+            try:
+                (expires_at,) = self._keyspace.expiries([self._entry.key])
+            except CommandError as refusal:
+                if not refusal.forbidden:
+                    raise
+                expires_at = None  # an earlier release did not need that right
+            if fields_expire_sooner or _is_sooner(expires_at, self._newest.expires_at):
+                message = "not restored: it is there, but expires sooner than it did. --replace gives it its old TTL"
+                return Finding("conflict", "critical", show(self._entry.key), message)
+        return Tally(present_keys=1)
+
+    def _expiring_sooner(self, batch: Batch, items: list[Any]) -> int:
+        """Return how many of these hash fields expire sooner on the server than they did in the archive."""
+        if not (items and batch.type == "hash" and self._was_made_by_others and self._keyspace.offers("hpexpiretime")):
+            return 0
+        replies = self._keyspace.pipeline(field_expiries(batch.key, [item[0] for item in items]), allow=("NOPERM",))
+        expiries = (max(at, 0) for reply in replies if isinstance(reply, list) for at in reply)
+        return sum(_is_sooner(at, sum(item[2:])) for item, at in zip(items, expiries, strict=False))
 
     def _is_start_of_archive(self, found: Counter[str]) -> bool:
         """Return whether the stream holds just the archive's first entries, so that the rest can be appended."""
@@ -138,7 +172,7 @@ class KeyPlanner:
             message = f"its values repeat and its length has changed, so {position:,} are only taken to be back"
             yield Finding("list-uncertain", "warning", show(entry.key), message)
         if position == archived.total and not self._unfinished:
-            yield Tally(present_keys=1)
+            yield self._already_there()
             return
         if self._mark and self._mark.in_flight:
             self._keyspace.session.require_fenced()
@@ -189,6 +223,17 @@ def conflict(key: bytes, reason: str, *, mergeable: bool = False) -> Finding:
     if mergeable:
         cure = f"--merge adds the archived elements, and {cure}"
     return Finding("conflict", "critical", show(key), f"not restored: {reason}; {cure}")
+
+
+def _is_sooner(expires_at: int | None, archived: int | None) -> bool:
+    """Return whether an expiry time is clearly before the archived one. 0 and None stand for no expiry."""
+    return bool(expires_at and (not archived or expires_at < archived - CLOCK_ERROR_MS))
+
+
+def _has_other_positions(keyspace: ReadOnlyKeyspace, key: bytes, stream: dict[str, Any]) -> bool:
+    """Return whether an archived group has another last delivered id, or number of pending entries, on the server."""
+    now = {group.name: (group.last_delivered_id, group.pending) for group in run_reads(keyspace, read_groups(key))}
+    return any(now.get(each["name"]) != (each["last_delivered_id"], len(each["pending"])) for each in stream["groups"])
 
 
 def _name(item: Any) -> bytes:

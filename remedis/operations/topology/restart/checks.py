@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator
 from remedis.core.errors import Failure, FileAccessError
 from remedis.core.results import Finding
 from remedis.core.text import count, first_few
+from remedis.core.units import format_size
 from remedis.framework.context import PlanContext
 from remedis.keyspace.members import Member
 from remedis.server.conf import canonical
@@ -27,13 +28,14 @@ from remedis.toolkit.groups.picture import Group
 from remedis.toolkit.groups.planner import Roles, replicas_of
 from remedis.toolkit.groups.settings import (
     DEFAULTS,
+    lowers_an_encoding_limit,
     may_change_at_start,
     read_settings,
     replicas_needed,
     require_defaults,
 )
 from remedis.toolkit.groups.successor import commands_in_use, gives_stale_reads, library_count, users_from
-from remedis.toolkit.keys.headroom import Memory
+from remedis.toolkit.keys.headroom import MOST_GROWTH, Memory
 
 # With another value of these, the server would not come back as the same member at the same place.
 _PLACE = {"port": "6379", "tls-port": "0", "cluster-enabled": "no", "cluster-config-file": "nodes.conf"}
@@ -312,6 +314,8 @@ def _check_settings(context: PlanContext, files: ConfigFiles, member: Member) ->
         named = files.at_start(name)
         saved = DEFAULTS.get(name, "" if name in unsaved else live) if named is None else named
         is_asked = name in asked and same(name, asked[name], shown(name, saved) or "")
+        if is_asked and lowers_an_encoding_limit(name, live, saved):
+            _require_room_to_grow(member, name)
         if is_asked or name in borrowed or same(name, saved, live):
             continue
         is_known = named is not None or files.arguments is not None  # an unread command line may name it
@@ -330,6 +334,17 @@ def _check_settings(context: PlanContext, files: ConfigFiles, member: Member) ->
     if lost:
         message = f"its config file lacks {first_few(lost, 5)}, so the restart takes that back. `harden --set` saves it"
         yield Finding("not-persisted", "warning", member.name, message)
+
+
+def _require_room_to_grow(member: Member, name: str) -> None:
+    """Raise Failure if a primary without a replica might not fit in its maxmemory with a lower encoding limit."""
+    memory = Memory.of(member.server)
+    growth = int(member.server.info("memory").get("used_memory_dataset", memory.used)) * (MOST_GROWTH - 1)
+    if member.is_primary and not member.has_replicas and memory.limit and growth > memory.free:
+        raise Failure(
+            f"{member.name} would come back with a lower {name}, so its keys could take up to {format_size(growth)} "
+            f"more, and it would {memory.harm}. Raise its maxmemory, or try the limit on a replica first"
+        )
 
 
 def require_quorum(group: Group, roles: Roles, names: Collection[str]) -> None:

@@ -22,8 +22,6 @@ TASK_RANGES = 500
 # Where the target has replicas, a task's keys are copied first.
 SPOOLED_TASK_KEYS = 100_000
 SPOOLED_TASK_BYTES = 64 * 2**20
-# An import ignores maxmemory, and a collection that loses its compact encoding takes this many times its memory.
-MOST_GROWTH = 10
 _DONE = (b"completed", b"success")
 _FAILED = (b"failed", b"canceled", b"cancelled")
 _MAX_RETRIES = 3  # Redis tries a failed import again for ever

@@ -22,7 +22,7 @@ from remedis.toolkit.groups.slots.methods import MoveMethods
 from remedis.toolkit.groups.slots.nodes import await_agreement, count_keys, set_slots, spans
 from remedis.toolkit.groups.slots.replicas import ReplicaWatch
 from remedis.toolkit.groups.slots.spool import Spool
-from remedis.toolkit.keys.headroom import Memory
+from remedis.toolkit.keys.headroom import MOST_GROWTH, Memory
 from remedis.toolkit.keys.sizing.sizer import THOROUGH, KeySizer
 
 _LISTED_KEYS = 50_000  # a slot cannot be listed in pages, and this many take a few milliseconds
@@ -131,13 +131,13 @@ class Mover:
     def _fitting(self, windows: Iterator[list[int]], target: Member) -> Iterator[list[int]]:
         """Divide batches of slots so that each fits below the target's maxmemory, even if its keys grow on the way.
 
-        Raise Failure once the target has no room for the next one.
+        An atomic import ignores maxmemory. Raise Failure once the target has no room for the next one.
         """
         for slots in windows:
             while slots:
                 memory = Memory.of(target.server)
                 totals = list(accumulate(self._contents.size[slot] for slot in slots))
-                fitting = max(1, bisect_right(totals, memory.free / atomic.MOST_GROWTH)) if memory.limit else len(slots)
+                fitting = max(1, bisect_right(totals, memory.free / MOST_GROWTH)) if memory.limit else len(slots)
                 memory.require(totals[fitting - 1], target.name)
                 yield slots[:fitting]
                 slots = slots[fitting:]
