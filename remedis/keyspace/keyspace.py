@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import closing
 from typing import Any
 
-from remedis.core.errors import CommandError
+from remedis.core.errors import CommandError, Failure
 from remedis.inventory.host import Host
 from remedis.keyspace.cluster import slot_of
 from remedis.keyspace.routing import Router
@@ -14,6 +14,8 @@ from remedis.keyspace.topology import Topology
 from remedis.server.connection import ReadOnlyServer, Server
 from remedis.server.protocol import Argument, Command
 from remedis.server.scripts import ReadOnlyScript
+
+_MOST_SCANS = 3  # of one primary, where SWAPDB spoils each
 
 
 class ReadOnlyKeyspace:
@@ -130,7 +132,8 @@ class ReadOnlyKeyspace:
         sizes = [int(primary.call("DBSIZE")) for primary in self.primaries]
         first, start, visited_before = position or (0, 0, 0)
         for index, primary in enumerate(self.primaries[first:], first):
-            for keys, visited, cursor in scan_server(primary, match, limit, start):
+            pages = scan_server if self.is_cluster else _scan_through_swaps  # a cluster has no SWAPDB
+            for keys, visited, cursor in pages(primary, match, limit, start):
                 here = min(visited_before + visited, sizes[index])
                 after = (index, cursor, here) if cursor else (index + 1, 0, 0)
                 yield Page(keys, sum(sizes[:index]) + here, sum(sizes), after)
@@ -169,3 +172,20 @@ class Keyspace(ReadOnlyKeyspace):
 
 # Where keys can be read: a whole keyspace, or one of its servers.
 Readable = ReadOnlyKeyspace | ReadOnlyServer
+
+
+def _scan_through_swaps(
+    server: ReadOnlyServer, match: bytes, limit: int, start: int
+) -> Iterator[tuple[list[bytes], int, int]]:
+    """Yield the pages of `scan_server`, and scan again from the start if a SWAPDB has made the cursor meaningless.
+
+    Raise Failure if that keeps happening.
+    """
+    swaps = server.command_calls().get("swapdb", 0)
+    for _ in range(_MOST_SCANS):
+        yield from scan_server(server, match, limit, start)
+        before, swaps = swaps, server.command_calls().get("swapdb", 0)
+        if swaps <= before:
+            return
+        start = 0
+    raise Failure(f"{server.endpoint.address} keeps getting SWAPDB, so no scan is sure to have seen all keys")

@@ -135,3 +135,14 @@ def test_undo_of_a_cap_leaves_a_ttl_that_has_changed_since(server, db):
     db.expire("key", 600)
     assert run("undo", server, done.json["run"]).code == 1
     assert db.ttl("key") <= 600
+
+
+def test_keys_that_are_swapped_in_during_the_scan_get_their_ttl(server, db):
+    db.mset({f"old:{number}": 1 for number in range(3000)})
+    client(server, 1).mset({f"new:{number}": 1 for number in range(3000)})
+    with Proxy(server) as proxy:
+        swap = proxy.before("SCAN", lambda: db.swapdb(0, 1), at=(4,))
+        outcome = remedis("expire", "--url", proxy.url, "--match", "*", "--ttl", "1h", "--yes")
+    assert swap.fired
+    assert outcome.code == 0, outcome.text
+    assert db.info("keyspace")["db0"]["expires"] == 3000

@@ -3,11 +3,11 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from remedis.core.results import Finding, Severity
+from remedis.core.results import Finding
 from remedis.framework.context import PlanContext
 
-# Only FLUSHALL is sure to have hit the job's own database.
-_SEVERITIES: dict[str, Severity] = {"flushall": "critical", "flushdb": "warning", "swapdb": "warning"}
+# No counter names the database, so a flush of another one counts too.
+_FLUSHES = ("flushall", "flushdb", "swapdb")
 
 
 class FlushWatch:
@@ -17,11 +17,11 @@ class FlushWatch:
         self._before: dict[str, Counter[str]] = {}
 
     def look(self, target: PlanContext) -> Iterator[Finding]:
-        """Yield a finding for each kind of flush that a primary has run since the first look. A check does not look."""
+        """Yield a critical finding for each kind of flush on a primary since the first look. A check does not look."""
         for primary in () if target.run.check else target.keyspace.primaries:
             calls = Counter(primary.command_calls())
             before = self._before.setdefault(primary.link.run_id, calls)
-            for command, severity in _SEVERITIES.items():
+            for command in _FLUSHES:
                 if calls[command] > before[command]:
                     message = f"has run {command.upper()} meanwhile, so keys that were written may be gone. Run again"
-                    yield Finding("flushed", severity, target.host.name, message)
+                    yield Finding("flushed", "critical", target.host.name, message)
