@@ -235,7 +235,10 @@ def obstacle_to(roles: Roles, transition: Transition) -> str | None:
 
 
 def _mending_obstacle(roles: Roles, transition: Mending) -> str | None:
-    """Return why one transition of a repair is unsafe, if it is."""
+    """Return why one transition of a repair is unsafe, if it is.
+
+    Its server does not answer or still takes writes, there would be two primaries or none to join, or data would go.
+    """
     match transition:
         case Detach(server):
             return None if roles[server].holding else f"{server} does not answer"

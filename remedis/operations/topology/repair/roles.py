@@ -239,7 +239,7 @@ class _ChangeRole(Action):
         return []
 
     def _change(self, context: ApplyContext, group: Group, member: Member) -> None:
-        """Send the commands that give the server its new role."""
+        """Send the commands that give the server its new role. Each subclass has its own."""
         raise NotImplementedError
 
 
