@@ -8,7 +8,7 @@ from typing import Any
 from remedis.core.errors import Failure, Unreachable, UsageError
 from remedis.core.results import Result, Status
 from remedis.framework.context import Scope
-from remedis.framework.operation import Operation
+from remedis.framework.operation import Impact, Operation
 from remedis.inventory.fleet import Fleet
 from remedis.inventory.host import Host
 from remedis.keyspace.members import Member, connect_to_sentinel, identify, mode_of, replicas_in, service_hosts
@@ -175,13 +175,17 @@ class JobPlanner:
         """Add a server to its group, and yield the group's jobs if all its members have now answered.
 
         A dead host in another group then causes no delay. If the inventory varies the work by host, all groups wait.
+        So does a task that changes a whole keyspace or group, outside a cluster.
         """
-        by_server = self._assigned[member.host].behaviour.scope.is_per_server
+        behaviour = self._assigned[member.host].behaviour
+        by_server = behaviour.scope.is_per_server
         identity = member.replication_id if by_server else member.keyspace_id
         group = self._groups.setdefault(identity, [])
         group.append(member)
         size = len(member.nodes) if member.nodes and not by_server else _expected_size(group)
-        if size is not None and len({other.run_id for other in group}) >= size and not self._waits_for_all:
+        # No primary counts a replica whose link is down, so any host that has not answered yet may be one.
+        is_countable = by_server or member.nodes or behaviour.impact is Impact.REPORTS
+        if is_countable and size and len({other.run_id for other in group}) >= size and not self._waits_for_all:
             yield from self._jobs_of_group(identity)
 
     def _merge_unsynced_replicas(self) -> None:

@@ -8,6 +8,7 @@ from remedis.sandbox.servers import wait_until
 from remedis.toolkit.keys.allocator import has_forked
 from tests.support.cleanup import idle_strings, left, run
 from tests.support.cli import remedis
+from tests.support.fleets import forwarded
 from tests.support.servers import await_replicas, client
 
 IDLE = ["--match", "*", "--idle", "14d"]
@@ -111,3 +112,32 @@ def test_old_lfu_counters_are_not_taken_for_idle_times(sandbox):
     server.call("CONFIG", "SET", "maxmemory-policy", "allkeys-lru")
     run("delete", server, "--match", "*", "--idle", "10m")
     assert left(client(server)) == ["a"]
+
+
+def test_a_dead_replica_that_the_inventory_states_holds_the_keys_back(sandbox):
+    primary = sandbox.server(name="main")
+    replica = sandbox.replica(primary)
+    replica.variables["redis_replica_of"] = "main"
+    settle(primary)
+    idle_strings(primary, "a")
+    replica.stop()
+    wait_until(lambda: client(primary).info("replication")["connected_slaves"] == 0, "the primary has lost it")
+    outcome = remedis("delete", "-i", sandbox.inventory(shop=[primary, replica]), *IDLE, "--yes")
+    assert "a replica cannot be asked" in outcome.text
+    assert left(client(primary)) == ["a"]
+
+
+def test_a_replica_without_a_link_is_asked_though_it_answers_last(sandbox):
+    primary = sandbox.server()
+    replica = sandbox.replica(primary)
+    settle(primary)
+    idle_strings(primary, "a")
+    settle(primary)
+    replica.call("CONFIG", "SET", "masterauth", "wrong")
+    replica.call("CLIENT", "KILL", "TYPE", "master")
+    wait_until(lambda: client(primary).info("replication")["connected_slaves"] == 0, "the primary has lost it")
+    client(replica).get("a")
+    with forwarded([replica]) as (proxy,):
+        proxy.before("INFO", lambda: time.sleep(0.5))
+        remedis("delete", "-i", sandbox.inventory(shop=[primary, replica]), *IDLE, "--yes")
+    assert left(client(primary)) == ["a"]

@@ -221,6 +221,7 @@ class IdleCheck:
         context, keyspace = self._context, self._keyspace
         shard = keyspace.topology.shards[keyspace.primaries.index(primary)]
         known = [shard.primary, *(shard.replicas if keyspace.is_cluster else (each.host for each in context.members))]
+        known += [] if keyspace.is_cluster else self._stated_replicas(known)
         replication_id = primary.info("replication").get("master_replid")
         servers: dict[str, ReadOnlyServer] = {}  # by run id, since one server can have several names
         hosts = list(known)
@@ -253,6 +254,16 @@ class IdleCheck:
         own, *replicas = servers.values()
         own.close()
         return replicas
+
+    def _stated_replicas(self, known: Sequence[Host]) -> list[Host]:
+        """Return the other listed replicas whose redis_replica_of names a known host. Raise Failure if one is down."""
+        names = {name for host in known for name in (host.name, host.endpoint.address)}
+        found = []
+        for host in self._context.fleet.usable:
+            if host not in known and host.text("redis_replica_of") in names:
+                with self._context.session.connect_briefly(host.endpoint) as server:
+                    found += [host] if server.info("replication").get("role") != "master" else []
+        return found
 
     def _announced_by(self, host: Host, replication: dict[str, str]) -> list[Host]:
         """Return the hosts at the addresses by which a server knows its replicas."""
