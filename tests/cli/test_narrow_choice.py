@@ -74,7 +74,7 @@ def test_extra_variables_are_read_as_in_ansible(run, db, tmp_path, flags):
     assert left(db) == ["u:7", "u:abc"]
 
 
-@pytest.mark.parametrize("listed", ["u:a*,u:7*", "u:a* u:7*", "u:a*, u:7*"])
+@pytest.mark.parametrize("listed", ["u:a*,u:7*", "u:a* u:7*", "u:a*, u:7*", "*:abc,*:7"])
 def test_several_exclusions_in_one_value_are_refused(run, db, listed):
     assert "give each on its own" in run("delete", "--match", "u:*", "--exclude", listed).text
     assert left(db) == KEYS
@@ -85,3 +85,8 @@ def test_redis_protect_in_a_file_of_variables_is_refused(run, db, tmp_path):
     (tmp_path / "vars.yml").write_text('redis_protect: ["u:*"]')
     assert "only in the inventory" in run("play", "book.yml", "-e", "@vars.yml").text
     assert left(db) == KEYS
+
+
+@pytest.mark.parametrize("pattern", ["* foo *", "*, Inc*", "a*[,]b*"])
+def test_one_exclusion_may_have_a_comma_or_a_space(run, pattern):
+    assert run("delete", "--match", "u:*", "--exclude", pattern).code == 0

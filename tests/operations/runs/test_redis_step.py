@@ -222,3 +222,9 @@ def test_a_read_makes_no_cache_evict(send, db):
     db.config_set("maxmemory", db.info("memory")["used_memory"] + 4 * 2**20)
     assert "evict" in send(["MGET", *map(str, range(8))], flag="--check").result["message"]
     assert db.dbsize() == 8
+
+
+def test_one_element_may_move_between_two_long_lists(send, db):
+    for key in ("a", "b"):
+        db.rpush(key, *range(6000))
+    assert send(["RPOPLPUSH", "a", "b"]).code == 0

@@ -23,6 +23,13 @@ _COSTLY_OPTIONS = {"MEMORY": ("SAMPLES",), "XINFO": ("FULL",), "XADD": ("MAXLEN"
 _BY_INDEX = names("LRANGE ZRANGE ZREVRANGE GETRANGE ZREMRANGEBYRANK")
 _WITH_COUNT = names("LPOP RPOP SPOP ZPOPMIN ZPOPMAX SRANDMEMBER HRANDFIELD ZRANDMEMBER")
 _WITH_LIMIT = names("ZRANGE ZRANGEBYSCORE ZREVRANGEBYSCORE")
+_MOVES_ONE = names("LMOVE RPOPLPUSH SMOVE")
+_READS_WHOLE = names(
+    """
+    DUMP GET GETRANGE HGETALL HKEYS HVALS LRANGE MGET SDIFF SINTER SMEMBERS SORT_RO SUNION XRANGE XREAD XREVRANGE ZDIFF
+    ZINTER ZRANGE ZRANGEBYLEX ZRANGEBYSCORE ZREVRANGE ZREVRANGEBYLEX ZREVRANGEBYSCORE ZUNION
+    """
+)
 _READS_ENTRIES = names("XRANGE XREVRANGE XREAD XREADGROUP")
 
 
@@ -57,7 +64,7 @@ def is_gentle_on(words: Sequence[str], key: MeasuredKey) -> bool:
 
 def are_gentle_together(words: Sequence[str], keys: Sequence[MeasuredKey]) -> bool:
     """Return whether the command is safe from stalling the server on all of these keys, if it is on each alone."""
-    if len(keys) < 2 or _elements_asked_for(words) is not None:
+    if len(keys) < 2 or words[0] in _MOVES_ONE or _elements_asked_for(words) is not None:
         return True
     if words[0] == "UNLINK":
         return sum(key.size for key in keys if key.type == "string") <= _MOST_BYTES
@@ -68,7 +75,9 @@ def most_bytes_read(words: Sequence[str], keys: Sequence[MeasuredKey]) -> int:
     """Return about how many bytes the reply to a read of these keys may have."""
     asked = _elements_asked_for(words)
     if asked is None:
-        return sum(key.size for key in keys)
+        return sum(key.size for key in keys) if words[0] in _READS_WHOLE else 0
+    if words[0] == "GETRANGE":
+        return min(asked, sum(key.size for key in keys))
     return sum(min(asked, key.length) * key.size // key.length for key in keys if key.length)
 
 

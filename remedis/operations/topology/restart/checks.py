@@ -190,7 +190,7 @@ def _unknown_folder(files: ConfigFiles, member: Member) -> str | None:
         return None
     now = shlex.quote(f"dir={member.server.setting('dir') or 'FOLDER'}")
     return (
-        "its files name no absolute `dir`, so it would look for its data wherever its restart command runs. Run "
+        "its files name no absolute `dir`, so where it looks for its data may depend on its restart command. Run "
         f"`remedis harden --only --set {now}` first"
     )
 

@@ -33,7 +33,8 @@ def _type_name(value: object) -> str:
 
 def _one_pattern(pattern: bytes) -> bytes:
     """Return a value of --exclude. Raise ValueError if it looks like a list, such as a:*,b:*, which spares nothing."""
-    if re.search(rb"\*[, ] *\w.*\*", pattern):
+    parts = re.split(rb"(?<!\[)[, ]+", pattern)
+    if len(parts) > 1 and all(b"*" in part and part.strip(b"*") for part in parts):
         raise ValueError(
             f"{show(pattern)} may be several patterns; give each on its own. If it is one, write [,] or [ ]"
         )
