@@ -38,6 +38,7 @@ from remedis.toolkit.keys.transfer.destination import TARGET_OF_COPY, Sides, Two
 from remedis.toolkit.keys.transfer.differences import Clocks
 from remedis.toolkit.keys.transfer.flushes import FlushWatch
 from remedis.toolkit.keys.transfer.reader import KeyReader
+from remedis.toolkit.keys.transfer.recheck import outside_the_plan, plan_found_keys_there
 from remedis.toolkit.keys.transfer.sink import (
     OVERWRITE_MARK,
     Claims,
@@ -252,6 +253,11 @@ class Copy(TwoKeyspaces[Write | Follow]):
                     continue
                 if not (isinstance(event, Table) and event.name == "memory"):  # that is the source's
                     yield event
+        if plan_found_keys_there(context):
+            unbound = for_reading(context)
+            unbound.approved = None
+            with closing(KeySelector([self], unbound, {**scan, "recheck": True}).run()) as events:
+                yield from outside_the_plan((event for _, event in events), context)
 
     def _record_target(self, undo_by: UndoBy, context: PlanContext) -> None:
         """Write the undo record for the target, once for a job.

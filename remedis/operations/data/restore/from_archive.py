@@ -30,6 +30,7 @@ from remedis.toolkit.keys.removal.archive_sources import (
     other_hosts,
     selects_other_keyspaces,
 )
+from remedis.toolkit.keys.transfer.recheck import outside_the_plan, plan_found_keys_there
 from remedis.toolkit.keys.transfer.sink import Claims, Conflict, KeyspaceSink, Planned, as_steps, unread
 from remedis.toolkit.keys.transfer.writes import PageWrite, Write
 
@@ -183,6 +184,8 @@ class ArchivePlan:
         self._note_chosen(entry.key for entry in chosen)
         approved, others = _by_approval((yield from self._unprotected(chosen, context)), context)
         yield from self._plan_page(restore, order, approved, context)
+        if others and plan_found_keys_there(context):
+            yield from outside_the_plan(self._plan_page(restore, order, others, context), context, _keys_of)
         if self._options.csv and others:  # the plan has handed down no more than a thousand of their findings
             yield from self._list_only(self._plan_page(restore, order, others, context), context)
         yield self._progress
@@ -427,6 +430,11 @@ def apply(work: tuple[RestoreContext, KeyRestore | GroupRestore], context: Apply
         yield from Restorer(restore, context.keyspace).extend(job)
     finally:
         job.resumed = True
+
+
+def _keys_of(work: RestoreStep) -> Sequence[bytes]:
+    """Return the keys that a step's work would write."""
+    return work.keys if isinstance(work, Write) else [work[1].entry.key]
 
 
 def _step(restore: RestoreContext, work: KeyRestore) -> Step[RestoreStep]:

@@ -18,6 +18,7 @@ from remedis.toolkit.keys.dumps.manifest import MANIFEST, Manifest, Unreadable, 
 from remedis.toolkit.keys.dumps.source import DumpSource, open_dump
 from remedis.toolkit.keys.removal.archive_sources import selects_other_keyspaces
 from remedis.toolkit.keys.removal.archiving import undo_by_archive
+from remedis.toolkit.keys.transfer.recheck import outside_the_plan, plan_found_keys_there
 from remedis.toolkit.keys.transfer.sink import KeyspaceSink, as_steps
 from remedis.toolkit.keys.transfer.whole_key import WholeKey
 
@@ -218,7 +219,11 @@ class DumpPlan:
         if self._not_found:
             self._not_found.difference_update(keys)
         if context.approved:
-            if not (listed := context.approved.listed(keys, context.database)):
+            listed = context.approved.listed(keys, context.database)
+            if plan_found_keys_there(context) and (others := [at for at, key in enumerate(keys) if key not in listed]):
+                rest = found.pick(others) if isinstance(found, KeyPage) else found
+                yield from outside_the_plan(as_steps(sink.plan(rest), sink, context, None), context)
+            if not listed:
                 return
             if isinstance(found, KeyPage):
                 found = found.pick([index for index, key in enumerate(keys) if key in listed])
