@@ -266,6 +266,8 @@ def test_a_locked_out_replica_is_saved_before_it_follows_a_primary_that_was_flus
 @pytest.mark.any_server
 def test_a_sentinel_that_has_only_just_lost_its_login_does_not_pass_for_well(sandbox, state_dir):
     (primary, replica), sentinels = watched_group(sandbox)
+    for sentinel in sentinels:  # after that time a Sentinel would point the replica back by itself
+        sentinel.call("SENTINEL", "SET", "shop", "failover-timeout", 180_000)
     replica.call("REPLICAOF", HOST, 1)
     patient = Patient(sandbox, [primary, replica, *sentinels])
     words = ["repair", "-i", patient.inventory, "--state-dir", state_dir, "--archive", sandbox.folder / "saved"]
