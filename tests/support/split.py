@@ -56,3 +56,8 @@ def splitter(*where):
         )
 
     return split
+
+
+def both(db, field, value):
+    """Write a field and its target, as a dual write does under the layout `string`."""
+    db.pipeline().hset(SOURCE, field, value).set(f"u:{field}", value).execute()

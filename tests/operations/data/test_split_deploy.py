@@ -12,7 +12,7 @@ from remedis.operations.data.split.json_objects import bare_members, members_of,
 from remedis.sandbox.servers import wait_until
 from tests.support.cli import finish, remedis, start
 from tests.support.servers import await_replicas, calls, client
-from tests.support.split import LAYOUTS, RETIRED, SOURCE, begin, expected, load, splitter, targets
+from tests.support.split import LAYOUTS, RETIRED, SOURCE, begin, both, expected, load, splitter, targets
 
 DUAL = ["--deploy", "dual-write"]
 
@@ -21,10 +21,6 @@ DUAL = ["--deploy", "dual-write"]
 def split(server):
     load(server, 300)
     return splitter("--url", server.url)
-
-
-def both(db, field, value):
-    db.pipeline().hset(SOURCE, field, value).set(f"u:{field}", value).execute()
 
 
 @pytest.mark.slow

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.split import SOURCE, begin, load, splitter
+from tests.support.split import SOURCE, begin, both, load, splitter
 
 pytestmark = pytest.mark.any_server
 
@@ -11,10 +11,6 @@ pytestmark = pytest.mark.any_server
 def split(server):
     load(server, 30)
     return splitter("--url", server.url)
-
-
-def both(db, field, value):
-    db.pipeline().hset(SOURCE, field, value).set(f"u:{field}", value).execute()
 
 
 class TestAfterTheHandOver:

@@ -21,7 +21,7 @@ from remedis.toolkit.keys.removal.groups import read_groups
 from remedis.toolkit.keys.removal.scanned import field_expiries
 from remedis.toolkit.keys.stream_ids import id_order
 from remedis.toolkit.keys.transfer.streams import missing_groups
-from remedis.toolkit.keys.transfer.whole_key import CLOCK_ERROR_MS
+from remedis.toolkit.keys.transfer.whole_key import outlives
 
 PARTLY_BACK = "it was restored before, and only a part of that is in it now"
 _EXISTS_AGAIN = "it exists again, with other contents"
@@ -133,7 +133,7 @@ class KeyPlanner:
                 if not refusal.forbidden:
                     raise
                 expires_at = None  # an earlier release did not need that right
-            if fields_expire_sooner or _is_sooner(expires_at, self._newest.expires_at):
+            if fields_expire_sooner or outlives(self._newest.expires_at, expires_at):
                 message = "not restored: it is there, but expires sooner than it did. --replace gives it its old TTL"
                 return Finding("conflict", "critical", show(self._entry.key), message)
         return Tally(present_keys=1)
@@ -144,7 +144,7 @@ class KeyPlanner:
             return 0
         replies = self._keyspace.pipeline(field_expiries(batch.key, [item[0] for item in items]), allow=("NOPERM",))
         expiries = (max(at, 0) for reply in replies if isinstance(reply, list) for at in reply)
-        return sum(_is_sooner(at, sum(item[2:])) for item, at in zip(items, expiries, strict=False))
+        return sum(outlives(sum(item[2:]), at) for item, at in zip(items, expiries, strict=False))
 
     def _is_start_of_archive(self, found: Counter[str]) -> bool:
         """Return whether the stream holds just the archive's first entries, so that the rest can be appended."""
@@ -223,11 +223,6 @@ def conflict(key: bytes, reason: str, *, mergeable: bool = False) -> Finding:
     if mergeable:
         cure = f"--merge adds the archived elements, and {cure}"
     return Finding("conflict", "critical", show(key), f"not restored: {reason}; {cure}")
-
-
-def _is_sooner(expires_at: int | None, archived: int | None) -> bool:
-    """Return whether an expiry time is clearly before the archived one. 0 and None stand for no expiry."""
-    return bool(expires_at and (not archived or expires_at < archived - CLOCK_ERROR_MS))
 
 
 def _has_other_positions(keyspace: ReadOnlyKeyspace, key: bytes, stream: dict[str, Any]) -> bool:

@@ -14,7 +14,6 @@ from remedis.operations.data.split.comparer import FieldState
 from remedis.operations.data.split.journal import SeenRows
 from remedis.operations.data.split.json_objects import LayoutMismatch, bare_members, object_of
 from remedis.operations.data.split.layouts import Content, fingerprint
-from remedis.operations.data.split.lifetimes import outlives
 from remedis.operations.data.split.limits import many_are_gone
 from remedis.operations.data.split.migration import SplitRun
 from remedis.operations.data.split.rules import UNKNOWN, Row, Verdict
@@ -22,6 +21,7 @@ from remedis.operations.data.split.survey import unknown_fields
 from remedis.operations.data.split.target_reader import UNRECOGNISED
 from remedis.toolkit.keys.headroom import Headroom
 from remedis.toolkit.keys.reading.elements import element_is, write_element
+from remedis.toolkit.keys.transfer.whole_key import outlives
 
 _SHOWN = 200  # bytes of a value, in a conflict
 _TYPE_SAMPLES = 200  # fields

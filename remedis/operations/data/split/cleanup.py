@@ -15,7 +15,7 @@ from remedis.framework.steps import Action, Actions
 from remedis.operations.data.split.comparer import FieldState
 from remedis.operations.data.split.copy import CopyFields, SplitStep
 from remedis.operations.data.split.journal import SeenRows, other_splits
-from remedis.operations.data.split.lifetimes import outlives, with_changed_ttl
+from remedis.operations.data.split.lifetimes import with_changed_ttl
 from remedis.operations.data.split.limits import is_mass_deletion
 from remedis.operations.data.split.migration import SplitRun
 from remedis.operations.data.split.rules import Verdict
@@ -27,6 +27,7 @@ from remedis.toolkit.keys.removal.archiving import Archiver
 from remedis.toolkit.keys.removal.remover import BatchRemover
 from remedis.toolkit.keys.removal.scanned import ScanRemoval
 from remedis.toolkit.keys.sizing.sizer import FREED_AT_ONCE
+from remedis.toolkit.keys.transfer.whole_key import outlives
 
 
 def plan_cleanup(split: SplitRun, context: PlanContext) -> Actions:

@@ -1,15 +1,9 @@
 """TTLs that the application has changed on targets. Values are compared by fingerprint, which does not show these."""
 
 from collections.abc import Sequence
-from math import inf
 
 from remedis.operations.data.split.comparer import FieldComparer, FieldState
-from remedis.operations.data.split.source import TTL_JITTER_MS
-
-
-def outlives(expires_at: int | None, other: int | None) -> bool:
-    """Return whether one expiry time is clearly later than the other. None stands for no expiry."""
-    return (expires_at or inf) > (other or inf) + TTL_JITTER_MS
+from remedis.toolkit.keys.transfer.whole_key import outlives
 
 
 def with_changed_ttl(comparer: FieldComparer, states: Sequence[FieldState]) -> dict[bytes, int | None]:

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from hashlib import blake2b
+from math import inf
 from typing import Any
 
 from remedis.core.key_page import KeyPage
@@ -153,3 +154,8 @@ def digest_of_groups(stream: dict[str, Any] | None) -> int:
 def _hash(data: bytes) -> int:
     """Return a 64-bit hash of the bytes."""
     return int.from_bytes(blake2b(data, digest_size=8).digest())
+
+
+def outlives(expires_at: int | None, other: int | None) -> bool:
+    """Return whether one expiry time is clearly later than the other. 0 and None stand for no expiry."""
+    return (expires_at or inf) > (other or inf) + CLOCK_ERROR_MS
