@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from remedis.keyspace.cluster import SLOTS, read_nodes
 from remedis.operations.topology.add_node.layout import plan_layout
 from remedis.sandbox.servers import wait_until
-from tests.support.cli import remedis
+from tests.support.cleanup import wait_for_line
+from tests.support.cli import finish, remedis, start
 
 
 @st.composite
@@ -199,6 +200,26 @@ def test_a_reset_node_that_its_old_cluster_still_counts_is_refused(sandbox, flag
     refused = remedis(*words)
     assert refused.code == 1, refused.text
     assert all(len(read_nodes(node.client)) == 6 for node in old[:3])
+    old_id = reset.call("CLUSTER", "MYID")
+    for node in old[:3] + old[4:]:
+        node.client.pipeline([("CLUSTER", "FORGET", old_id)], allow=("ERR",))
     reset.call("CLUSTER", "RESET", "HARD")
     outcome = remedis(*words)
     assert outcome.code == 0, outcome.text
+
+
+@pytest.mark.any_server
+def test_a_node_that_is_drawn_back_after_a_hard_reset_is_refused(sandbox):
+    old, reset = empty_nodes(sandbox, 2)
+    old.call("CLUSTER", "MEET", "127.0.0.1", reset.port)
+    wait_until(lambda: "cluster_stats_messages_pong_received" in str(reset.call("CLUSTER", "INFO")), "the handshake")
+    old.call("CLUSTER", "RESET", "HARD")
+    reset.call("CLUSTER", "RESET", "HARD")
+    reset.call("CONFIG", "SET", "cluster-node-timeout", 600_000)
+    process = start("add-node", "-i", sandbox.inventory(new=[reset]), "--yes", "--create")
+    wait_for_line(process, "whether a former cluster")
+    old.call("CLUSTER", "MEET", "127.0.0.1", reset.port)  # as Valkey does, for a member that has lost its links
+    outcome = finish(process)
+    assert outcome.code == 1
+    assert "its former cluster still counts it" in outcome.text
+    assert not own_line(reset).ranges
