@@ -1,7 +1,6 @@
 """What a task is given to work with. Its plan gets connections that can only read."""
 
 import re
-import threading
 import time
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
@@ -12,6 +11,7 @@ from typing import Any, TypeVar, cast
 
 from remedis.core.errors import Failure, TransientError
 from remedis.core.globs import compile_globs
+from remedis.core.memo import Memo
 from remedis.core.results import Finding, Table
 from remedis.core.text import command_line
 from remedis.framework.events import Deliver
@@ -84,23 +84,8 @@ class Run:
     resources: ExitStack = field(default_factory=ExitStack)
     goal_records: list[int] = field(default_factory=list)  # to remove once the task has succeeded on all hosts
     primaries_used: dict[str, set[str]] = field(default_factory=dict)  # by the host that did their keyspace's work
-    kept_by_step: dict[object, Any] = field(default_factory=dict)  # the same for all batches of a play's `serial`
-    _shared: dict[object, Any] = field(default_factory=dict)
-    _lock: threading.RLock = field(default_factory=threading.RLock)
-
-    def shared(self, factory: Callable[..., T], *arguments: object) -> T:
-        """Return `factory(*arguments)`, which is called once for all hosts of the task."""
-        with self._lock:
-            if (factory, arguments) not in self._shared:
-                self._shared[factory, arguments] = factory(*arguments)
-            return cast(T, self._shared[factory, arguments])
-
-    def kept_for_step(self, factory: Callable[[], T]) -> T:
-        """Return `factory()`, which is called once for all hosts, also over the batches of a play's `serial`."""
-        with self._lock:
-            if factory not in self.kept_by_step:
-                self.kept_by_step[factory] = factory()
-            return cast(T, self.kept_by_step[factory])
+    shared: Memo = field(default_factory=Memo)  # by all hosts of the task
+    kept_for_step: Memo = field(default_factory=Memo)  # the same, also over the batches of a play's `serial`
 
     def opened(self, opener: Callable[..., AbstractContextManager[T]], *arguments: object) -> T:
         """Enter the context manager `opener(*arguments)` once for all hosts, and return its value.
@@ -129,13 +114,7 @@ class JobState:
     left_by_stop: Callable[[], Finding | None] = lambda: None  # what to report if the run is stopped now
     # Sleeps, with the reason on the screen. It raises if the run is stopped meanwhile.
     wait: Callable[[float, str], None] = lambda seconds, _: time.sleep(seconds)
-    _kept: dict[object, Any] = field(default_factory=dict)
-
-    def kept(self, factory: Callable[..., T], *arguments: object) -> T:
-        """Return `factory(*arguments)`, which is called once for this job, however often it plans."""
-        if (factory, arguments) not in self._kept:
-            self._kept[factory, arguments] = factory(*arguments)
-        return cast(T, self._kept[factory, arguments])
+    kept: Memo = field(default_factory=Memo)  # for this job, however often it plans
 
 
 @dataclass

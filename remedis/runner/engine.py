@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from remedis.core.errors import Failure, UsageError, exit_code_of
+from remedis.core.memo import Memo
 from remedis.core.results import Report, Result, Table
 from remedis.core.text import first_few
 from remedis.framework.composite import Composite
@@ -301,7 +302,7 @@ class Engine:
         """Run the jobs of one task on these hosts, and return their results."""
         run.named = [host.name for host in assigned]
         run.selection = {*run.named, *(request.rollout.hosts if request.rollout else ())}
-        run.kept_by_step = request.rollout.kept if request.rollout else {}
+        run.kept_for_step = request.rollout.kept if request.rollout else Memo()
         dispatcher = Dispatcher(
             request, self.fleet, self._network, run, approval, self._kept if request is self.request else None
         )

@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+from remedis.core.memo import Memo
 from remedis.core.results import Result
 from remedis.framework.context import PlanContext, Scope
 from remedis.framework.operation import Operation
@@ -31,7 +32,7 @@ class Rollout:
     hosts: set[str] = field(default_factory=set)  # of all batches
     is_last_batch: bool = False
     uses_results: bool = False  # its options come from a keyspace's data, which an earlier batch may have changed
-    kept: dict[object, Any] = field(default_factory=dict)  # see `Run.kept_for_step`
+    kept: Memo = field(default_factory=Memo)  # see `Run.kept_for_step`
     _missed: dict[str, set[str]] = field(default_factory=dict)
     _earlier: list[EarlierJob] = field(default_factory=list)
     _current: list[EarlierJob] = field(default_factory=list)

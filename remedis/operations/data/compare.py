@@ -64,15 +64,21 @@ class Compare(TwoKeyspaces[None]):
             yield from self.databases_left_out(context, target, of_both=True)
             names = source_of([self], context)
             databases = {*names.databases(), *(target.keyspace.databases() if self.db == "all" else ())}
+            has_keys = False
             for db in sorted(databases):
-                if _try_database(context, db):
-                    yield from self._compare(context, names)
-                else:
-                    yield from self._only_in_target(context, db)
+                events = (
+                    self._compare(context, names) if _try_database(context, db) else self._only_in_target(context, db)
+                )
+                for event in events:
+                    has_keys |= isinstance(event, Tally) and any(event.values())
+                    yield event
             if sides.refresh():
                 raise PlanAgain("the target keeps moving between servers")
         if not (context.may_read_keys and target.may_read_keys):
             yield context.keys_not_read()
+        if not has_keys:
+            message = f"has none of the chosen keys, nor has {target.host.name}. Check the pattern and --db"
+            yield Finding("nothing-compared", "warning", context.host.name, message)
         yield from found.events(context.host.name, target.host.name)
 
     def _compare(self, context: PlanContext, names: NameSource) -> Iterator[Event]:

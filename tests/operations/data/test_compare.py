@@ -124,3 +124,12 @@ def test_a_long_list_that_nobody_writes_is_found_to_differ(server, db, target, l
     client(target).rpush("cart", *range(length))
     client(target).lset("cart", 7777, "other")
     assert differences(compare(server, target)) == {"cart": "differs from index 7,777 on"}
+
+
+@pytest.mark.any_server
+def test_a_pattern_that_chooses_no_key_gets_a_warning(sandbox):
+    source, target = sandbox.server(), sandbox.server()
+    for server in source, target:
+        server.call("SET", "cart:1", "x")
+    assert "nothing-compared" in compare(source, target, "--match", "carts:*").text
+    assert "nothing-compared" not in compare(source, target, "--match", "cart:*").text

@@ -325,3 +325,23 @@ def test_more_sources_than_forks_are_followed_at_once(sandbox, server, db, targe
             source.set(name, 1)
         wait_until(lambda: process.poll() is not None or client(target).dbsize() == 2, "both keys arrive")
         assert process.poll() is None, finish(process).text
+
+
+def test_a_target_that_is_flushed_is_filled_again(sandbox, target):
+    sandbox.replica(primary := sandbox.server())
+    source, copied = client(primary), client(target)
+    source.set("old", 1)
+    with following(primary, target) as process:
+        await_equal(source, copied, process)
+        copied.flushall()
+        wait_until(lambda: copied.exists("old"), "the key is back")
+
+
+def test_a_target_that_is_flushed_between_two_runs_is_filled_again(sandbox, target):
+    sandbox.replica(primary := sandbox.server())
+    source, copied = client(primary), client(target)
+    source.set("old", 1)
+    assert copy(primary, target, *UNTIL_QUIET).code == 0
+    copied.flushall()
+    with following(primary, target):
+        wait_until(lambda: copied.exists("old"), "the key is back")

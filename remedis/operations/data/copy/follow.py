@@ -26,6 +26,7 @@ from remedis.toolkit.groups.replicas import healthy_replica
 from remedis.toolkit.keys.transfer.comparison import ONLY_IN_TARGET, Comparison
 from remedis.toolkit.keys.transfer.destination import Sides
 from remedis.toolkit.keys.transfer.feed import TICK, ChangeFeed, StreamHealth, attach
+from remedis.toolkit.keys.transfer.flushes import flushes_of
 
 if TYPE_CHECKING:
     from remedis.operations.data.copy.operation import Copy
@@ -113,7 +114,7 @@ class _Follower:
                 yield from self._go_on_with_pass(self._pass)
             yield from self._carry_changes()
             yield from self._go_on_with_big_key()
-            self._look_around()
+            yield from self._look_around()
             if self._is_in_sync and not has_caught_up:
                 has_caught_up = True
                 yield Finding("caught-up", "info", self._context.host.name, "from here on it copies only new changes")
@@ -157,10 +158,7 @@ class _Follower:
     def _begin(self) -> Iterator[Event]:
         """Attach to the replicas' streams or fall back to scans, and begin a pass unless all streams resume."""
         context, state = self._context, self._journal.state
-        target = self._options.target(context, context.db)
-        chosen = {name: value for name, value in self._options.as_given().items() if name != "until_quiet"}
-        valid_for = json.dumps([chosen, context.db, [primary.link.run_id for primary in target.keyspace.primaries]])
-        # Positions count only on a target that has lost no write.
+        valid_for = self._valid_for()
         saved = state.positions if state.valid_for == valid_for else []
         is_resumed = False
         try:
@@ -171,6 +169,16 @@ class _Follower:
         state.valid_for = valid_for
         if not is_resumed:
             self._begin_pass()
+
+    def _valid_for(self) -> str:
+        """Return the options, and the target's processes with their counts of flushes, as one text.
+
+        A stream position holds only while that stays the same, since the target has then lost no write.
+        """
+        target = self._options.target(self._context, self._context.db)
+        chosen = {name: value for name, value in self._options.as_given().items() if name != "until_quiet"}
+        primaries = [(primary.link.run_id, flushes_of(primary).total()) for primary in target.keyspace.primaries]
+        return json.dumps([chosen, self._context.db, primaries])
 
     def _attach(self, saved: list[StreamPosition]) -> bool:
         """Open a replica's stream for every shard. Return whether all go on from a saved position without a gap.
@@ -355,10 +363,11 @@ class _Follower:
         if (yield from self._noting_writes(lane.carry_over({place[1]: None}, with_big_keys=True))):
             self._big_keys[place] = time.monotonic() + max(TICK, time.monotonic() - started)
 
-    def _look_around(self) -> None:
+    def _look_around(self) -> Iterator[Finding]:
         """Save the stream positions, and raise PlanAgain if a stream has failed or the servers have changed.
 
-        Without streams, begin a new pass if the source has been written. Calls within TICK of the last do nothing.
+        Begin a new pass if the target has been flushed, or without streams if the source has been written.
+        Calls within TICK of the last do nothing.
         """
         now = time.monotonic()
         if now - self._looked_at < TICK:
@@ -376,6 +385,11 @@ class _Follower:
         for primary in (*self._context.keyspace.primaries, *target.keyspace.primaries):
             if primary.info("replication")["role"] != "master":
                 raise PlanAgain
+        if not self._pass and (valid_for := self._valid_for()) != self._journal.state.valid_for:
+            self._journal.state.valid_for = valid_for
+            self._begin_pass()
+            message = "may have lost keys, as by a flush or a swap, so all keys are passed over again"
+            yield Finding("flushed", "warning", target.host.name, message)
         if not self._feeds and self._is_in_sync and self._scanned != self._writes_so_far():
             self._begin_pass()
         if now - self._looked_around_at > _LOOK_AROUND:

@@ -23,11 +23,12 @@ from remedis.operations.data.split.rules import (
     resolve,
     while_source_leads,
 )
-from remedis.operations.data.split.source import TTL_JITTER_MS, Fields, Source
+from remedis.operations.data.split.source import Fields, Source
 from remedis.operations.data.split.target_reader import UNRECOGNISED, TargetReader
 from remedis.operations.data.split.targets import Cell
 from remedis.toolkit.keys.reading.elements import ElementReader
 from remedis.toolkit.keys.reading.values import ValueReader
+from remedis.toolkit.keys.transfer.whole_key import CLOCK_ERROR_MS
 
 
 @dataclass(slots=True)
@@ -160,7 +161,7 @@ class FieldComparer:
                 yield self.misfit(name, misfit)
         rows, foreign = self.journal.rows(list(cells)), self.foreign_hashes(list(cells.values()))
         contents = self.targets.read([cell.place for cell in cells.values()])
-        now_ms = max(primary.now_ms() for primary in self.keyspace.primaries) + TTL_JITTER_MS
+        now_ms = max(primary.now_ms() for primary in self.keyspace.primaries) + CLOCK_ERROR_MS
         earlier = self.journal.earlier([cell.place.key for cell in cells.values()]) if self.lead else set()
         states = []
         for (name, cell), held in zip(cells.items(), contents, strict=True):
@@ -298,4 +299,4 @@ class FieldComparer:
         expiries = self.targets.expiries([state.cell.place.key for state in matching])
         for state, actual in zip(matching, expiries, strict=True):
             wanted = state.cell.expires_at
-            state.lost = actual is not None and (wanted is None or actual < wanted - TTL_JITTER_MS)
+            state.lost = actual is not None and (wanted is None or actual < wanted - CLOCK_ERROR_MS)

@@ -16,12 +16,13 @@ from remedis.operations.data.split.journal import SeenRows
 from remedis.operations.data.split.layouts import fingerprint
 from remedis.operations.data.split.migration import SplitRun
 from remedis.operations.data.split.rules import UNKNOWN, Row, Status, Verdict
-from remedis.operations.data.split.source import TTL_JITTER_MS, Fields, Source
+from remedis.operations.data.split.source import Fields, Source
 from remedis.operations.data.split.survey import removable_orphans
 from remedis.operations.data.split.targets import Cell, Replacement, TargetWriter, size_of
 from remedis.toolkit.keys.headroom import Headroom
 from remedis.toolkit.keys.reading.elements import element_is
 from remedis.toolkit.keys.transfer.swap import PageSwapper
+from remedis.toolkit.keys.transfer.whole_key import CLOCK_ERROR_MS
 
 SECOND_WRITE = 1.0  # seconds within which an application that has written the source has written the target too
 _THERE_BEFORE = Row(UNKNOWN, UNKNOWN, None, status=Status.THEIRS)
@@ -341,7 +342,7 @@ class Reconciler:
             if old and state.action == "updated" and not state.foreign and (new is None or new > old):
                 given[state.cell.place.key] = state.cell, old
         expiries = zip(given.values(), self.comparer.targets.expiries(list(given)), strict=True)
-        cells = [cell for (cell, old), actual in expiries if actual and abs(actual - old) < TTL_JITTER_MS]
+        cells = [cell for (cell, old), actual in expiries if actual and abs(actual - old) < CLOCK_ERROR_MS]
         for batch in self._updates.split(cells):
             made = self._writer.set_ttls(batch)
             yield from _effects("updated", [cell.place.key for cell, ok in zip(batch, made, strict=True) if ok])

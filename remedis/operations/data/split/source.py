@@ -12,8 +12,8 @@ from remedis.toolkit.keys.key_types import LENGTH_COMMANDS
 from remedis.toolkit.keys.reading.elements import CollectionType, ElementReader
 from remedis.toolkit.keys.reading.values import ValueReader
 from remedis.toolkit.keys.removal.scanned import field_expiries
+from remedis.toolkit.keys.transfer.whole_key import CLOCK_ERROR_MS
 
-TTL_JITTER_MS = 1000  # before 7.0 an expiry is worked out from PTTL, and so differs a little each time
 _PAGE_FIELDS = 2000
 _PAGE_BYTES = 4 * 2**20
 
@@ -50,7 +50,7 @@ class Source:
         require_type(keyspace, key, kind)
         self.length = self.current_length()
         (self.expires_at,) = keyspace.expiries([key])
-        if self.expires_at and expired_at_before and abs(self.expires_at - expired_at_before) < TTL_JITTER_MS:
+        if self.expires_at and expired_at_before and abs(self.expires_at - expired_at_before) < CLOCK_ERROR_MS:
             self.expires_at = expired_at_before
         stats = parse_fields(keyspace.primary_of(key).info("keyspace").get(f"db{keyspace.db}", ""))
         timed_hashes = stats.get("subexpiry") or stats.get("keys_with_volatile_items")

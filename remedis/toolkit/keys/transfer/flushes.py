@@ -5,9 +5,16 @@ from collections.abc import Iterator
 
 from remedis.core.results import Finding
 from remedis.framework.context import PlanContext
+from remedis.server.connection import ReadOnlyServer
 
 # No counter names the database, so a flush of another one counts too.
 _FLUSHES = ("flushall", "flushdb", "swapdb")
+
+
+def flushes_of(server: ReadOnlyServer) -> Counter[str]:
+    """Return how often a server has run each command that empties or replaces a database."""
+    calls = server.command_calls()
+    return Counter({command: calls[command] for command in _FLUSHES if command in calls})
 
 
 class FlushWatch:
@@ -19,9 +26,7 @@ class FlushWatch:
     def look(self, target: PlanContext) -> Iterator[Finding]:
         """Yield a critical finding for each kind of flush on a primary since the first look. A check does not look."""
         for primary in () if target.run.check else target.keyspace.primaries:
-            calls = Counter(primary.command_calls())
-            before = self._before.setdefault(primary.link.run_id, calls)
-            for command in _FLUSHES:
-                if calls[command] > before[command]:
-                    message = f"has run {command.upper()} meanwhile, so keys that were written may be gone. Run again"
-                    yield Finding("flushed", "critical", target.host.name, message)
+            flushes = flushes_of(primary)
+            for command in flushes - self._before.setdefault(primary.link.run_id, flushes):
+                message = f"has run {command.upper()} meanwhile, so keys that were written may be gone. Run again"
+                yield Finding("flushed", "critical", target.host.name, message)

@@ -9,7 +9,7 @@ from typing import Any
 from remedis.core.key_page import KeyPage
 from remedis.toolkit.keys.key_types import LENGTH_COMMANDS
 
-CLOCK_ERROR_MS = 1000
+CLOCK_ERROR_MS = 1000  # clocks differ, and before 7.0 an expiry is worked out from PTTL, which varies a little
 GROUPS_IN_FLUX = 2**62  # in place of a digest of groups, while remedis itself changes them
 _MODULUS = 2**63  # SQLite's integers are signed
 
