@@ -318,6 +318,7 @@ class Job:
             self._write_ahead(step)
         try:
             while True:
+                began = time.monotonic()
                 try:
                     if self._behaviour.scope is Scope.GROUP and self._steps_taken:
                         self._follow_roles()
@@ -327,8 +328,10 @@ class Job:
                     self._failing_since = None
                     return
                 except TransientError as fault:
+                    # A long step's faults each count as new, so only the limit on passes can end them.
+                    was_long = time.monotonic() - began > self._settings.recover_for
                     # On other servers, cursors are void and writes may be lost.
-                    if self._recover(fault) or not step.idempotent:
+                    if self._recover(fault) or not step.idempotent or was_long:
                         raise PlanAgain(str(fault).rstrip(".")) from None
         finally:
             so_far = self._so_far

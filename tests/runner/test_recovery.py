@@ -326,3 +326,14 @@ def test_slow_plans_that_keep_failing_and_change_nothing_are_given_up(server):
     (result,) = api.run(Unsettled(), url=[server.url], recover_for="200ms").results
     assert result.message == "it stalls; run again when it has settled"
     assert len(plans) == 5
+
+
+@pytest.mark.any_server
+@pytest.mark.slow
+def test_a_long_step_that_always_fails_at_its_end_is_given_up(sandbox):
+    source, target = sandbox.server(), sandbox.server()
+    load_list(source, 5000)
+    with Proxy(target, delay=0.03) as proxy:
+        proxy.cut_before("RENAME", at=range(1, 10**6))
+        outcome = run("copy", source, "--to", proxy.url, "--key", "log", "--recover-for", "300ms")
+    assert outcome.code == 1
