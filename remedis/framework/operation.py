@@ -63,6 +63,8 @@ class Operation(Options, Generic[Work]):
     order: ClassVar[Order] = Order.TOGETHER
     # Under an approved plan it looks only at the keys that are listed, so the runner adds what the plan said of others.
     takes_keys_from_plan: ClassVar[bool] = False
+    # Under `serial`, a keyspace gets this report from its first member alone, as it gets any change.
+    once_per_keyspace: ClassVar[bool] = False
     recorded: ClassVar[bool] = True  # whether its runs go into the history
     no_undo: ClassVar[str] = "it keeps no record to undo it by"  # what `undo` says of a step without `undo_by`
 

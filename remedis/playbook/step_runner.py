@@ -35,6 +35,7 @@ from remedis.playbook.serial_play import SerialPlay
 from remedis.runner.control import Stopped
 from remedis.runner.engine import Engine
 from remedis.runner.observer import HeldBack
+from remedis.runner.report_files import ReportFiles
 from remedis.runner.rollout import Rollout
 
 _RETRIES, _DELAY = 3, 5  # Ansible's defaults
@@ -64,6 +65,7 @@ class StepRunner:
         self._index = 0  # of the loop's item
         self._turns: dict[Host, list[tuple[Any, Outcome]]] = {}
         self._labels: dict[int, str] = {}  # by the identity of a loop's item
+        self._files: dict[int, ReportFiles] = {}  # by the index of an item whose hosts have different options
         self._sharing: Sequence[Host] = ()  # under run_once: all hosts, which get what the first one sets
 
     def run(self, hosts: Sequence[Host]) -> dict[Host, list[Result]]:
@@ -261,6 +263,8 @@ class StepRunner:
                 kind = repr(dict(operation)) if spans_hosts(operation) else operation.behaviour.scope
                 groups.setdefault(kind, {})[host] = operation
         outcomes: dict[Host, Outcome] = {}
+        if len(groups) > 1:
+            self._files.setdefault(self._index, ReportFiles())
         for assigned in groups.values():
             outcomes |= self._run_group(assigned, title, may_run=any(calls[host].undecided for host in assigned))
         return outcomes
@@ -276,7 +280,7 @@ class StepRunner:
         start = len(engine.report.results)
         rollout = self._rollout(assigned)
         try:
-            engine.run({host: operation} if is_local else assigned, title, rollout)
+            engine.run({host: operation} if is_local else assigned, title, rollout, self._files.get(self._index))
         except UsageError as error:
             for each in assigned:
                 self._outcome(each, "failed", str(error))

@@ -23,6 +23,7 @@ from remedis.runner.connections import KeptConnections
 from remedis.runner.dispatcher import Assignment, Dispatcher, in_rolling_order
 from remedis.runner.job_planner import JobPlanner
 from remedis.runner.observer import Observer, ProgressOnly
+from remedis.runner.report_files import ReportFile, ReportFiles
 from remedis.runner.request import Request
 from remedis.runner.rollout import Rollout
 from remedis.runner.settings import Settings
@@ -105,11 +106,20 @@ class Engine:
             raise UsageError(f"--limit {self.settings.limit} matches no host")
         return dict.fromkeys(hosts, operation)
 
-    def run(self, assigned: Assignment, title: str | None = None, rollout: Rollout | None = None) -> list[Result]:
-        """Run one task on its hosts, and return the results that it has added to the report."""
+    def run(
+        self,
+        assigned: Assignment,
+        title: str | None = None,
+        rollout: Rollout | None = None,
+        files: ReportFiles | None = None,
+    ) -> list[Result]:
+        """Run one task on its hosts, and return the results that it has added to the report.
+
+        `files` has what the same step has reported on other hosts. A rollout brings its own.
+        """
         start = len(self.report.results)
         request = self.request
-        self.request = replace(request, rollout=rollout)
+        self.request = replace(request, rollout=rollout, files=rollout.files if rollout else files)
         try:
             self._run(assigned, title, Approval(request.planned, request.approved))
         finally:
@@ -364,6 +374,11 @@ class Engine:
             if isinstance(item, View):
                 self.observer.view(item)
                 continue
+            if self.request.files and isinstance(item, ReportFile):
+                path = item.path
+                item = self.request.files.add(item, run.named)
+                if item.path != path:
+                    self.warn(f"{path} has only the step's first hosts. The others are in files such as {item.path}")
             try:
                 self.observer.deliver(item)
             except Failure as failure:

@@ -69,6 +69,7 @@ class Job:
         self._on_keyspace = self._behaviour.scope.has_keyspace
         self._writes = self._behaviour.impact is not Impact.REPORTS
         self._writes_to_keyspace = self._on_keyspace and self._writes
+        self._is_done_once = self._writes_to_keyspace or operation.once_per_keyspace
         # A report on one server is more useful if it fails at once.
         self._recovers = self._on_keyspace or (self._writes and self._behaviour.scope is not Scope.LOCAL)
         self._lock = resources.lock
@@ -166,7 +167,7 @@ class Job:
 
     def _earlier_job(self) -> EarlierJob | None:
         """Return the job that this step ran on the same keyspace in an earlier batch of hosts."""
-        if self._rollout and self._writes_to_keyspace:
+        if self._rollout and self._is_done_once:
             return self._rollout.earlier_job(self._operation, self._context)
         return None
 
@@ -181,7 +182,7 @@ class Job:
                 break
             except TransientError as fault:
                 self._recover(fault)
-        if self._rollout and self._writes_to_keyspace:
+        if self._rollout and self._is_done_once:
             self._rollout.add(self._operation, context, self._result)
         if context.approved and self._operation.takes_keys_from_plan:
             self._recorder.inherit(context.approved.section)

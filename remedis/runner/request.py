@@ -5,6 +5,7 @@ from typing import Any, Self
 
 from remedis.runner.control import Control
 from remedis.runner.observer import Observer
+from remedis.runner.report_files import ReportFiles
 from remedis.runner.rollout import Rollout
 from remedis.runner.settings import Settings
 from remedis.state.plan import Plan
@@ -21,6 +22,7 @@ class Request:
     planned: Plan | None = None  # a check lists in it what it would change
     approved: Plan | None = None  # the most that the run may change
     rollout: Rollout | None = None  # for a step of a play with `serial`
+    files: ReportFiles | None = None  # for a step that goes through its hosts in parts
     failed_hosts: frozenset[str] = frozenset()  # those that an earlier step has taken out of a playbook
 
     def with_settings(self, **changed: Any) -> Self:

@@ -11,6 +11,7 @@ from remedis.framework.context import PlanContext, Scope
 from remedis.framework.operation import Operation
 from remedis.inventory.host import Host
 from remedis.keyspace.identity import KeyspaceIdentity
+from remedis.runner.report_files import ReportFiles
 
 
 class EarlierJob(NamedTuple):
@@ -33,6 +34,7 @@ class Rollout:
     is_last_batch: bool = False
     uses_results: bool = False  # its options come from a keyspace's data, which an earlier batch may have changed
     kept: Memo = field(default_factory=Memo)  # see `Run.kept_for_step`
+    files: ReportFiles = field(default_factory=ReportFiles)
     _missed: dict[str, set[str]] = field(default_factory=dict)
     _earlier: list[EarlierJob] = field(default_factory=list)
     _current: list[EarlierJob] = field(default_factory=list)

@@ -158,3 +158,36 @@ class TestMembersOfOneKeyspace:
         db.set("old", 1)
         assert in_batches({"prune": None}).code == 0
         assert db.dbsize() == 0
+
+
+def test_a_keyspace_is_backed_up_once(words, sandbox, server, db, tmp_path):
+    sandbox.replica(server)
+    db.mset({"order:1": 1, "a": 1, "b": 1})
+    steps = [{"backup": {"into": "backups", "keep": 1, "allow_fork": True}}, {"delete": {"match": "order:*"}}]
+    assert remedis(*words({"hosts": "all", "serial": 1, "tasks": steps}), "--yes").code == 0
+    assert remedis("restore", "--url", server.url, "--backup", tmp_path / "backups", "--match", "*").code == 0
+    assert db.exists("order:1")
+
+
+@pytest.mark.parametrize(
+    ("options", "keywords"),
+    [({}, {"serial": 1}), ({"top": "{{ inventory_hostname[-1] }}"}, {})],
+    ids=["serial", "options"],
+)
+def test_a_csv_has_the_rows_of_all_hosts(words, three_of_80, tmp_path, options, keywords):
+    for number, connection in enumerate(three_of_80):
+        connection.set(f"big:{number}", "x" * 200_000)
+    remedis(*words(play({"bigkeys": {"csv": "keys.csv", "min_size": "100kb", **options}}, **keywords)))
+    assert (tmp_path / "keys.csv").read_text().count("big:") == 3
+
+
+def test_a_metrics_file_has_the_hosts_of_all_batches(words, sandbox, three_of_80, tmp_path):
+    remedis(*words(play({"doctor": {"prometheus": "doctor.prom"}}, serial=1)))
+    metrics = (tmp_path / "doctor.prom").read_text()
+    assert all(f'host="{server.name}"' in metrics for server in sandbox.servers)
+
+
+def test_each_batch_gets_a_page_of_its_own(words, three_of_80, tmp_path):
+    outcome = remedis(*words(play({"bigkeys": {"html": "keys.html"}}, serial=2)))
+    assert sorted(path.name for path in tmp_path.glob("*.html")) == ["keys.html", "keys.part2.html"]
+    assert "keys.html has only the step's first hosts" in outcome.text

@@ -56,6 +56,7 @@ class Backup(Operation[Dumps]):
 
     scope: ClassVar[Scope] = Scope.KEYSPACE
     impact: ClassVar[Impact] = Impact.REPORTS
+    once_per_keyspace: ClassVar[bool] = True  # or its repeats would push the older backups out of --keep
     example: ClassVar[str] = "remedis backup --into /var/backups/redis --keep 7"
 
     into: Folder = Field(description="The folder for backups. Each keyspace gets a new folder in it.")

@@ -2,6 +2,8 @@ import random
 import re
 import signal
 import sqlite3
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 
 import pytest
@@ -345,3 +347,39 @@ def test_a_target_that_is_flushed_between_two_runs_is_filled_again(sandbox, targ
     copied.flushall()
     with following(primary, target):
         wait_until(lambda: copied.exists("old"), "the key is back")
+
+
+def test_a_removed_copy_that_a_restart_of_the_target_brings_back_fails_the_run(sandbox, target):
+    sandbox.replica(primary := sandbox.server())
+    source, copied = client(primary), client(target)
+    source.mset({"gone": 1, "kept": 1})
+    with following(primary, target, "--until-quiet", "3s") as process:
+        with kept_busy(source):
+            wait_until(lambda: copied.exists("gone"), "the key is copied")
+            copied.save()
+            source.delete("gone")
+            wait_until(lambda: not copied.exists("gone"), "the copy is removed")
+            source.set("later", 1)
+            wait_until(lambda: copied.exists("later"), "the follower has seen its removal confirmed")
+            target.restart()
+        outcome = finish(process)
+    assert outcome.code == 1
+    assert "extra-keys" in outcome.text
+
+
+@contextmanager
+def kept_busy(source):
+    """Keep writing to the source during the block, so that --until-quiet cannot end the run."""
+    done = threading.Event()
+
+    def write():
+        while not done.wait(0.05):
+            source.incr("busy")
+
+    with ThreadPoolExecutor() as pool:
+        writing = pool.submit(write)
+        try:
+            yield
+        finally:
+            done.set()
+        writing.result()

@@ -41,6 +41,10 @@ _MOST_REMEMBERED = 10_000  # findings
 _Place = tuple[int, bytes]  # a database of the source, and a key
 
 
+class _Processes(list[str]):
+    """The run ids of the target's primaries."""
+
+
 class Follow:
     """Follows a replica of each shard by its stream. Where one has none, it scans whenever the source is written."""
 
@@ -101,6 +105,8 @@ class _Follower:
         self._looked_at = 0.0
         self._scanned: object = None  # the source's count of writes when the last pass began
         self._has_repaired = False
+        self._first_processes: _Processes = context.job.kept(_Processes)
+        self._first_processes.extend(() if self._first_processes else self._target_processes())
 
     def run(self) -> Iterator[Event]:
         """Carry over changes until stopped, or with --until-quiet until the final comparison."""
@@ -179,6 +185,11 @@ class _Follower:
         chosen = {name: value for name, value in self._options.as_given().items() if name != "until_quiet"}
         primaries = [(primary.link.run_id, flushes_of(primary).total()) for primary in target.keyspace.primaries]
         return json.dumps([chosen, self._context.db, primaries])
+
+    def _target_processes(self) -> list[str]:
+        """Return the run ids of the target's primaries, sorted."""
+        target = self._options.target(self._context, self._context.db)
+        return sorted(primary.link.run_id for primary in target.keyspace.primaries)
 
     def _attach(self, saved: list[StreamPosition]) -> bool:
         """Open a replica's stream for every shard. Return whether all go on from a saved position without a gap.
@@ -438,7 +449,8 @@ class _Follower:
             self._has_repaired = True
             self._begin_pass()
             return False
-        yield from _verdict(found, counts, self._options.target_host(self._context.fleet).name)
+        target = self._options.target_host(self._context.fleet).name
+        yield from _verdict(found, counts, target, is_replaced=self._first_processes != self._target_processes())
         return True
 
     def _compare(self, db: int, found: dict[_Place, str], counts: Counter[str]) -> Iterator[Event]:
@@ -504,17 +516,19 @@ def _without_present(events: Iterator[Any]) -> Iterator[Any]:
     return (event for event in events if not (isinstance(event, Tally) and counted_once & event.keys()))
 
 
-def _verdict(found: dict[_Place, str], counts: Counter[str], target: str) -> Iterator[Event]:
+def _verdict(found: dict[_Place, str], counts: Counter[str], target: str, *, is_replaced: bool) -> Iterator[Event]:
     """Yield the last comparison's findings, and the count of keys that were equal.
 
     `found` describes each key that differs. `target` is the target host's name.
+    `is_replaced` says that it has restarted or failed over during the job, which can bring removed copies back.
     """
     for (_, key), what in found.items():
         yield Finding("different", "critical", show(key), f"at the last comparison: {what}")
     if counts["extra_keys"]:
         message = (
-            f"has {count(counts['extra_keys'], 'chosen key')} that the source lacks, and that no --follow has copied"
+            f"has {count(counts['extra_keys'], 'chosen key')} that the source lacks: its own, or removed copies that "
+            "a restart or a failover has brought back. `compare` lists them"
         )
-        yield Finding("extra-keys", "warning", target, f"{message}; `compare` lists them")
+        yield Finding("extra-keys", "critical" if is_replaced else "warning", target, message)
     others = sum(counts[name] for name in ("different_keys", "extra_keys", "protected", "unread_keys"))
     yield Tally(verified_keys=counts["keys"] - others)
