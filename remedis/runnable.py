@@ -43,7 +43,10 @@ class Runnable(ABC):
         """Do the work with this engine."""
 
     def perform(self, request: Request) -> Report:
-        """Run it, save its plan if that was asked for, and return its report."""
+        """Run it, save its plan if that was asked for, and return its report.
+
+        Raise UsageError beforehand if the saved plan would hold a password.
+        """
         settings = request.settings
         if settings.save_plan:
             check_plan_destination(settings.save_plan)

@@ -174,7 +174,10 @@ class ArchiveWriter:
                 raise
 
     def _append(self, records: Sequence[dict[str, Any]], *, sync: bool) -> list[int]:
-        """Write the records at the end of the file, and return the offset of each."""
+        """Write the records at the end of the file, and return the offset of each.
+
+        Raise Failure if the write fails, or something else has moved or changed the file.
+        """
         lines = []
         offsets = []
         checksum = self._checksum
@@ -224,7 +227,10 @@ class ArchiveWriter:
 
 @contextmanager
 def open_for_writing(path: Path, run_id: str) -> Iterator[ArchiveWriter]:
-    """Create or verify an archive, lock it, and yield a writer that appends. Write the end record on leaving."""
+    """Create or verify an archive, lock it, and yield a writer that appends. Write the end record on leaving.
+
+    Raise Failure if the file cannot be opened, or another run is using it.
+    """
     check_writable(path)
     try:
         # The archive holds the data itself, so only its owner may read it.

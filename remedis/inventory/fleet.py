@@ -29,7 +29,10 @@ class Fleet:
         playbook_dir: Path | None = None,
         passwords: Sequence[PasswordSource] = (),
     ) -> None:
-        """Make hosts of the URLs, or else read the inventory."""
+        """Make hosts of the URLs, or else read the inventory.
+
+        Raise UsageError if the URLs name two databases of one server.
+        """
         self._hosts: dict[str, Host] = {}
         self.warnings: list[str] = []
         config = AnsibleConfig() if playbook_dir or not urls else None

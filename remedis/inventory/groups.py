@@ -139,7 +139,10 @@ class Inventory:
 
     @cached_property
     def _ranks(self) -> dict[str, tuple[int, int, str]]:
-        """The place of each group in the order of precedence: its depth, its priority and its name."""
+        """The place of each group in the order of precedence: its depth, its priority and its name.
+
+        Raise UsageError if groups are their own children, or are nested too deeply.
+        """
         graph = {name: group.parents | ({"all"} - {name}) for name, group in self.groups.items()}
         ranks: dict[str, tuple[int, int, str]] = {}
         try:

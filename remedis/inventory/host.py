@@ -154,7 +154,10 @@ class Host:
 
     @cached_property
     def file_access(self) -> FileAccess | None:
-        """How to reach the server's files, or None if the inventory gives neither SSH nor a local connection."""
+        """How to reach the server's files, or None if the inventory gives neither SSH nor a local connection.
+
+        Raise UsageError if ansible_connection looks like a misspelling of local or ssh.
+        """
         implied = "ssh" if self.text("ansible_user", "ansible_ssh_user") else ""
         connection = (self.text("ansible_connection") or implied).lower().removeprefix("ansible.builtin.")
         if connection not in ("local", "ssh", "smart", "paramiko", "paramiko_ssh", "libssh"):

@@ -26,7 +26,10 @@ _METER = "__metered__"
 
 
 def _joined(output: Iterable[Any]) -> Any:
-    """Return a template's output as one text. A single value keeps its type, as in Ansible."""
+    """Return a template's output as one text. A single value keeps its type, as in Ansible.
+
+    Raise ValueError if one of several parts is None.
+    """
     if len(parts := list(output)) == 1:
         return parts[0]
     if any(part is None for part in parts):

@@ -134,7 +134,10 @@ class Variables(Mapping[str, Any]):
             work_left.reset(outer)
 
     def _lazily(self, value: Any, place: str, name: str) -> Any:
-        """Render a value. The values of a mapping are rendered only when they are read."""
+        """Render a value. The values of a mapping are rendered only when they are read.
+
+        A secret is decrypted, or hidden while masking is on. Raise ValueNotKnown for a MaybeDefined value.
+        """
         if isinstance(value, MaybeDefined):
             raise ValueNotKnown
         if isinstance(value, RenderedValue):

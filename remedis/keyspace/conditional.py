@@ -157,6 +157,7 @@ def _with_big_values(keyspace: Keyspace, change: ConditionalWrite) -> Replies:
     """Make a change by WATCH and MULTI, and return its replies, or None if it was not made.
 
     If the key is written meanwhile, or the server is too full for MULTI, use a script, unless the change is `heavy`.
+    Raise NoAtomicWrite if the server refuses the transaction and no script makes the change.
     """
     refusal = None
     try:

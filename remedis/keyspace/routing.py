@@ -72,6 +72,7 @@ class Router:
         """Read the topology again, drop dead connections, and update the primaries and the owner of each slot.
 
         `fingerprint` changes when keys may have moved, or writes may have been lost.
+        Raise TransientError if a cluster's primary turns out to be a replica.
         """
         pinned = self._pinned
         topology = Topology([Shard(pinned.host, [])], pinned) if pinned else self._resolver.resolve()

@@ -85,7 +85,10 @@ class TopologyResolver:
         raise problem
 
     def _from(self, start: Host) -> Topology:
-        """Return the topology that is found by starting at one server or Sentinel."""
+        """Return the topology that is found by starting at one server or Sentinel.
+
+        Raise TransientError if the primary that Sentinel names is a replica.
+        """
         if start.sentinel_service:
             member = self._identify(service_hosts(start, self._session, self._fleet)[0])
             if not member.is_primary:

@@ -56,6 +56,7 @@ class Loader:
         """Read and check a playbook, and return its plays with each import_playbook expanded.
 
         `around` is what an imported playbook inherits from the import.
+        Raise UsageError, with the file and line, for a mistake in it.
         """
         around = (around or Inherited()).in_file(path)
         document = self._document(path)

@@ -134,6 +134,7 @@ class Job:
         """Return a finished result if the job need not run, or None if it must.
 
         It need not if an undo does not cover it, its primary has failed, or an earlier batch or run did the work.
+        Add a warning if it is skipped although its options differ from those of the earlier batch.
         """
         if not self._approval.covers(self._context):
             return replace(self._result, status="skipped", message="that run changed nothing here")

@@ -34,7 +34,10 @@ class ScheduledJob:
     system_wide: bool
 
     def files(self, format: Format) -> dict[str, str]:
-        """Return the text of each file that the scheduler needs, by its name."""
+        """Return the text of each file that the scheduler needs, by its name.
+
+        Raise UsageError if the command, folder or title has a control character.
+        """
         if not all(text.isprintable() for text in (*self.command, self.folder, self.title)):
             raise UsageError(f"the job {self.name} would hold a line break or another control character")
         if format == "kubernetes":

@@ -62,7 +62,10 @@ def path_of(server: ReadOnlyServer, setting: str) -> str | None:
 
 
 def certificates_in(machine: ReadOnlyMachine, path: str) -> "list[Certificate]":
-    """Return the certificates in a PEM file. A server's own comes first, and then those that have signed it."""
+    """Return the certificates in a PEM file. A server's own comes first, and then those that have signed it.
+
+    Raise Failure if the file has none, or a damaged one.
+    """
     from cryptography import x509
 
     try:

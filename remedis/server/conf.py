@@ -108,10 +108,10 @@ class Configuration:
     def load(
         cls, main: str, read: Callable[[str], str], expand: Callable[[str], list[str]], working_folder: str
     ) -> "Configuration":
-        """Read a config file and all that it includes. `read` returns a file's text, and `expand` a glob's paths.
+        """Read a config file and all that it includes. Raise FileAccessError if the includes nest without end.
 
-        `working_folder` is the server's current folder, for relative includes. Before the first `dir` line,
-        the folder that the server started in is guessed.
+        `read` returns a file's text, and `expand` a glob's paths. `working_folder` is the server's current folder,
+        for relative includes. Before the first `dir` line, the folder that the server started in is guessed.
         """
         configuration = cls(main)
         folder: PurePosixPath | None = None

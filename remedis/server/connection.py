@@ -68,7 +68,10 @@ class ReadOnlyServer:
         return self.link.exchange(Request.for_each(prefix, keys, suffix), allow, reading=reading)
 
     def ask_ahead(self, *command: Argument) -> Callable[[], Any]:
-        """Send a read now, so that the server works while we do. Return a function that gives its reply."""
+        """Send a read now, so that the server works while we do. Return a function that gives its reply.
+
+        Raise ReadOnlyError if the command is not a read.
+        """
         if not only_reads(command):
             raise ReadOnlyError(in_capitals(command[0]))
         return self.link.read_ahead(command)

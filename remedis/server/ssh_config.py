@@ -35,7 +35,10 @@ class SshSettings:
 
 
 def look_up(login: SshLogin) -> SshSettings:
-    """Return the settings with which ssh would connect to this machine."""
+    """Return the settings with which ssh would connect to this machine.
+
+    Raise Failure if the host name is unsafe to pass to a shell, or the key file is missing.
+    """
     # ProxyCommand and Match exec hand the name to a shell, and a peer's name comes from a server.
     if not re.fullmatch(r"[\w:][\w.:%+@/-]*", login.host):
         raise Failure(f"{login.host!r} is not a host name that SSH can use")

@@ -102,6 +102,7 @@ class _TlsConnection(redis.SSLConnection, _TcpConnection):
         """Return a TLS context that trusts only the given CA, if there is one.
 
         redis-py would trust the system's CAs beside redis_tls_ca.
+        Raise Failure if the CA, the client's certificate or its key cannot be loaded.
         """
         try:
             context = ssl.create_default_context(cafile=self.ca_certs)

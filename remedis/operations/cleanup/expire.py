@@ -92,7 +92,10 @@ class Expire(KeyOperation[Expiry]):
         return _Planner(self, context, filters)
 
     def apply(self, work: Expiry, context: ApplyContext) -> Iterator[Event]:
-        """Set the TTLs in batches and record them for `undo`, sparing the keys that no longer qualify."""
+        """Set the TTLs in batches and record them for `undo`, sparing the keys that no longer qualify.
+
+        Yield the progress after each batch, with the changes so far.
+        """
         keyspace = context.keyspace
         progress = Progress("expiring", work.progress.done, work.progress.total)
         if work.in_flight:  # the last reply was lost

@@ -101,7 +101,10 @@ class Backup(Operation[Dumps]):
         yield Step(Dumps(sources), idempotent=False, once="backup")
 
     def apply(self, work: Dumps, context: ApplyContext) -> Iterator[Event]:
-        """Save the dumps and their manifest in a new folder, then remove the backups beyond --keep."""
+        """Save the dumps and their manifest in a new folder, then remove the backups beyond --keep.
+
+        Yield progress, the counts and a table of the dumps. Raise PlanAgain if slots or roles moved meanwhile.
+        """
         router = context.keyspace.router
         started = datetime.now(UTC)
         before = router.fingerprint

@@ -55,7 +55,10 @@ class Compare(TwoKeyspaces[None]):
         super().prepare(run, hosts)
 
     def plan(self, context: PlanContext) -> Iterator[Step[None] | Event]:
-        """Compare each database, and yield the differences. It yields no step."""
+        """Compare each database, and yield the differences. It yields no step.
+
+        Warn if neither side has any of the chosen keys. Raise PlanAgain if the target's servers changed meanwhile.
+        """
         found, sides = context.run.opened(_open_differences), context.job.kept(Sides)
         found.clear(context.host.name)
         with sides.recovering():
@@ -84,6 +87,7 @@ class Compare(TwoKeyspaces[None]):
     def _compare(self, context: PlanContext, names: NameSource) -> Iterator[Event]:
         """Compare the chosen keys of the database in use with the target, and store the differences.
 
+        Yield progress, counts, and findings for keys that are on neither side or could not be compared.
         No scan cursor is saved, because a run that resumed from it could call keys equal without reading them.
         """
         db = context.keyspace.db

@@ -108,7 +108,10 @@ class Failover(GroupOperation):
         return super().plan(context)
 
     def plan_group(self, group: Group, roles: Roles, context: PlanContext) -> Actions:
-        """Yield the steps that hand the primary's role over, and repoint the other replicas."""
+        """Yield the steps that hand the primary's role over, and repoint the other replicas.
+
+        Without a cluster or Sentinel, also yield a note that nothing tells the clients.
+        """
         goal = FailoverGoal(**context.goal)
         plan = self._transitions(roles, goal)
         actions = []
@@ -181,7 +184,10 @@ class Failover(GroupOperation):
         return choose_successors(roles, stepping_down, () if is_through_sentinel else named)
 
     def _transitions(self, roles: Roles, goal: FailoverGoal) -> list[Transition]:
-        """Return the promotions that the goal still needs, and the moves of replicas to their new primaries."""
+        """Return the promotions that the goal still needs, and the moves of replicas to their new primaries.
+
+        Raise Failure if a chosen successor is no longer in the group.
+        """
         plan: list[Transition] = []
         for old, new in goal.successors.items():
             now = roles_after(roles, *plan)

@@ -132,7 +132,11 @@ class RemoveNode(GroupOperation):
         return super().plan(context)
 
     def plan_group(self, group: Group, roles: Roles, context: PlanContext) -> Actions:
-        """Yield the steps that take the nodes' slots and roles away, and have the cluster forget them."""
+        """Yield the steps that take the nodes' slots and roles away, and have the cluster forget them.
+
+        Warn of each primary that is left without a replica.
+        Raise Failure if a node that stays does not answer, or min-replicas-to-write would then stop a primary's writes.
+        """
         if not group.is_cluster or len(group.members) == 1:
             yield Summary("it is in no cluster")
             return

@@ -114,7 +114,10 @@ def keep(context: PlanContext, reading: Reading) -> Bookkeeping:
 
 
 def readings_until(context: PlanContext, now: Reading, seconds: float) -> list[Reading]:
-    """Return the stored readings that cover the last `seconds`, the oldest first, and then `now`."""
+    """Return the stored readings that cover the last `seconds`, the oldest first, and then `now`.
+
+    If the stored ones cannot be read, report a note and return only `now`.
+    """
     try:
         stored = readings_since(context.run.state, context.host.endpoint.identity, now.at - seconds)
     except (Failure, OSError) as failure:

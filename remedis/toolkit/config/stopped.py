@@ -107,7 +107,10 @@ class StoppedServer:
         return [file for file in files if str(self.folder / file) not in missing]
 
     def _aof_files(self) -> list[str]:
-        """Return the AOF's manifest, if any, and its files in load order, relative to the working folder."""
+        """Return the AOF's manifest, if any, and its files in load order, relative to the working folder.
+
+        Raise Failure if the manifest is damaged.
+        """
         name = self.configuration.value("appendfilename") or "appendonly.aof"
         folder = PurePosixPath(self.configuration.value("appenddirname") or "appendonlydir")
         if self._machine.missing([manifest := str(self.folder / folder / f"{name}.manifest")]):

@@ -236,7 +236,10 @@ class ChangeUsers(Action):
             raise Failure(f"the user {name} of {member.name} does not read back as it was set")
 
     def _edit_files(self, context: ApplyContext) -> Iterator[Event]:
-        """Back up and edit the files that define the users, and try again if they change meanwhile."""
+        """Back up and edit the files that define the users, and try again if they change meanwhile.
+
+        Yield each diff and where its backup is, and a finding if the files do not read back as written.
+        """
         machine = context.machine_of(self.users.member.host)
         events: list[Event] = []
         with machine.lock:

@@ -157,7 +157,10 @@ class HandOver(Action):
         return [f"{self.primary} hands over to {self.replica}".encode()]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
-        """Wait until the replica is ready, repeat the plan's checks, hand over, and save the roles once all agree."""
+        """Wait until the replica is ready, repeat the plan's checks, hand over, and save the roles once all agree.
+
+        Raise Failure if a check fails now. Warn if a cluster's old primary keeps its clients paused.
+        """
 
         def obstacle(now: Group) -> str | None:
             return self._not_ready(now) or self._paused(context, now)

@@ -64,7 +64,10 @@ class FullSync(Action):
         return [Change(self.replica, "may have skipped commands", "fully synchronised")]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
-        """Force a full sync, unless the replica has had one since its gaps were noted, and wait for its end."""
+        """Force a full sync, unless the replica has had one since its gaps were noted, and wait for its end.
+
+        Outside a cluster, raise Failure if it has become a primary meanwhile.
+        """
         group = yield from wait_for(
             context, lambda now: None if now.member(self.replica).is_healthy else f"{self.replica} is not in sync"
         )
@@ -149,7 +152,10 @@ def not_following(group: Group, replica: str, primary: str) -> str | None:
 
 
 def _forget_the_stream(context: ApplyContext, replica: Member) -> None:
-    """Have a replica take a new replication id, so that its next sync is a full one."""
+    """Have a replica take a new replication id, so that its next sync is a full one.
+
+    Raise Failure if the server refuses.
+    """
     server = context.writable(replica.server)
     # In one transaction, so that it is never a primary that a client could write to.
     server.pipeline([("MULTI",), ("EXEC",)])  # without the right to these, the two commands would run apart

@@ -63,7 +63,10 @@ def check_successor(primary: Member, successor: Member, followers: Sequence[Memb
 
 
 def check_slot_taker(context: PlanContext, source: Member, target: Member) -> Iterator[Finding]:
-    """Raise Failure unless the target can serve the source's clients, once it has some of its slots."""
+    """Raise Failure unless the target can serve the source's clients, once it has some of its slots.
+
+    Yield findings for differences that clients may notice, and a note if the users cannot be compared.
+    """
     require_as_much(source, target)
     require_reachable(context, source, target)
     yield from noticeable_differences(source, target)

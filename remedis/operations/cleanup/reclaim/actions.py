@@ -78,7 +78,10 @@ class Compact(Action):
             yield Tally(bytes=freed)
 
     def _defragment(self, server: Server) -> Iterator[Event]:
-        """Wait while the server defragments, purging in small amounts, until little is left or it makes no progress."""
+        """Wait while the server defragments, purging in small amounts, until little is left or it makes no progress.
+
+        Yield the pauses between looks, and the progress in bytes.
+        """
         patience = Patience(self.before, server.key_count(), DefragWork.of(server.info("stats")))
         while patience.lasts:
             asked_at = time.monotonic()

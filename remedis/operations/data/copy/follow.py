@@ -109,7 +109,10 @@ class _Follower:
         self._first_processes.extend(() if self._first_processes else self._target_processes())
 
     def run(self) -> Iterator[Event]:
-        """Carry over changes until stopped, or with --until-quiet until the final comparison."""
+        """Carry over changes until stopped, or with --until-quiet until the final comparison.
+
+        Yield the events of the copies, a note when it has first caught up, and its state after each round.
+        """
         self._resources.callback(self._drop_big_key)
         self._context.job.left_by_stop = self._behind
         yield from self._begin()
@@ -162,7 +165,10 @@ class _Follower:
         return Finding("behind", "warning", self._context.host.name, message)
 
     def _begin(self) -> Iterator[Event]:
-        """Attach to the replicas' streams or fall back to scans, and begin a pass unless all streams resume."""
+        """Attach to the replicas' streams or fall back to scans, and begin a pass unless all streams resume.
+
+        Yield a warning if it falls back to scans.
+        """
         context, state = self._context, self._journal.state
         valid_for = self._valid_for()
         saved = state.positions if state.valid_for == valid_for else []
@@ -377,7 +383,7 @@ class _Follower:
     def _look_around(self) -> Iterator[Finding]:
         """Save the stream positions, and raise PlanAgain if a stream has failed or the servers have changed.
 
-        Begin a new pass if the target has been flushed, or without streams if the source has been written.
+        Begin a new pass if the target has been flushed (with a warning), or without streams if the source was written.
         Calls within TICK of the last do nothing.
         """
         now = time.monotonic()

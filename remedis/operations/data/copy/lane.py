@@ -58,7 +58,10 @@ class Lane:
         return later
 
     def _write(self, planned: Planned) -> Generator[Event, None, list[bytes]]:
-        """Write the planned keys to the target. Return those that changed too often to be copied."""
+        """Write the planned keys to the target. Return those that changed too often to be copied.
+
+        Yield the events of the writes, and a warning that each of those busy keys lags.
+        """
         busy: list[bytes] = []
         rewritten: list[bytes] = []
         for event in self.sink.carry_out(planned):

@@ -151,7 +151,10 @@ class DumpPlan:
         yield from self._findings(dumps)
 
     def _dumps(self) -> Generator[Finding, None, list[DumpSource]]:
-        """Open and return the dumps. Raise Failure if they changed since the plan, or may be another keyspace's."""
+        """Open and return the dumps. Raise Failure if they changed since the plan, or may be another keyspace's.
+
+        For a backup, yield a note that says which one is used.
+        """
         options, context = self._options, self._context
         if options.rdb:
             if selects_other_keyspaces(context):

@@ -166,7 +166,10 @@ class Restore(DatabaseOperation[RestoreStep]):
         return {"backup": str(folder.absolute()), "started": Manifest.read(folder).started}
 
     def plan(self, context: PlanContext) -> Iterator[Step[RestoreStep] | Event]:
-        """Yield the steps that restore the keys of the archive, or of the dumps."""
+        """Yield the steps that restore the keys of the archive, or of the dumps.
+
+        Warn if a new plan starts over after an earlier one has begun to write.
+        """
         if self.archive and not self._reads_dumps:
             yield Bookkeeping(lambda _: create_journal(context.run.state))
             events = ArchivePlan(self).events(self.archive, context)

@@ -154,7 +154,10 @@ class KeyPlanner:
         return found["same"] >= max(self._length, below)
 
     def _plan_list(self) -> Iterator[Event | KeyRestore]:
-        """Yield the work for the part of a list that is not back, or a conflict, or a tally if it is complete."""
+        """Yield the work for the part of a list that is not back, or a conflict, or a tally if it is complete.
+
+        Warn if repeated values make it uncertain how much is back.
+        """
         entry = self._entry
         entry.parts = parts_that_left(self._restore.reader, entry.parts)
         floor = self._mark.floor if self._mark else self._floor()

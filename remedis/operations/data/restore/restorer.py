@@ -39,6 +39,7 @@ class Restorer:
         """Put a key's archived elements back, and mark the key as done in the journal.
 
         A stream also gets its consumer groups. A key that the restore has created also gets its TTL.
+        Yield progress, and a finding if the key has lost elements meanwhile.
         """
         entry, kind = work.entry, work.entry.parts[0].type
         if kind == "list":
@@ -94,7 +95,10 @@ class Restorer:
                 yield self._progress(work, length)
 
     def _add(self, work: KeyRestore) -> Iterator[Event]:
-        """Add the archived elements to a key that is no list, skipping the batches that were sent before."""
+        """Add the archived elements to a key that is no list, skipping the batches that were sent before.
+
+        Yield progress, and a warning if the server cannot set the TTLs of a hash's fields.
+        """
         entry = work.entry
         kind = work.entry.parts[0].type
         passed = 0

@@ -34,6 +34,7 @@ def plan_cleanup(split: SplitRun, context: PlanContext) -> Actions:
     """Yield the steps of a split's cleanup.
 
     After a cutover the retired source goes, and after a rollback the targets that only we have written.
+    Raise Failure if what is to go may be the last copy of the data.
     """
     if split.journal.about.stage == "rolled-back":
         split.approval.require_removal(split.layout.pattern)
@@ -170,7 +171,10 @@ class RemoveRetiredSource(SplitStep):
         self._tried = False
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
-        """Wait for the replicas, archive the fields without a target unless --prefer target, and remove the source."""
+        """Wait for the replicas, archive the fields without a target unless --prefer target, and remove the source.
+
+        Yield the changes and a summary. After a fault, raise PlanAgain so that the targets are verified again.
+        """
         split, verification = self._split, self._verification
         assert verification  # only a check goes without
         if self._tried and split.stages.retired:
@@ -187,7 +191,10 @@ class RemoveRetiredSource(SplitStep):
         yield Summary(f"{verification.describe()}; the retired source is removed, and the journal is closed")
 
     def _remove(self, context: ApplyContext, source: Source) -> Generator[Event, None, bool]:
-        """Remove the retired source. Return False if it has expired, or someone else was quicker."""
+        """Remove the retired source. Return False if it has expired, or someone else was quicker.
+
+        Yield progress while it goes in batches. Raise Failure if a part of it stays.
+        """
         keyspace = context.keyspace
         key = source.key
         length = source.length
@@ -215,7 +222,10 @@ class RemoveTargets(SplitStep):
         self._planned_length = source_length
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
-        """Remove the targets that are as the split wrote them. Plan again if the source has shrunk by half."""
+        """Remove the targets that are as the split wrote them. Plan again if the source has shrunk by half.
+
+        Warn of targets that stay because redis_protect covers them, or the application has extended their TTLs.
+        """
         split = self._split
         reconciler = self.reconciler(context)
         source = split.comparer.open(split.key)

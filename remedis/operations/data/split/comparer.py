@@ -150,7 +150,10 @@ class FieldComparer:
             )
 
     def compare(self, names: Sequence[bytes], fields: Fields) -> Iterator[FieldState | Finding]:
-        """Compare these fields with their targets. A name that is not in `fields` has left the source."""
+        """Compare these fields with their targets. A name that is not in `fields` has left the source.
+
+        Yield each field's state, or a warning if its value does not fit the layout.
+        """
         cells = {}
         for name in names:
             value, expires_at = fields.get(name, (None, None))

@@ -116,7 +116,10 @@ class Follow(SplitStep):
             self._look_again(context)
 
     def _without_stream(self, context: ApplyContext, obstacle: NoStream) -> Iterator[Event]:
-        """Follow by scans. Raise Failure if --follow-by stream is given and this job has never had a stream."""
+        """Follow by scans. Raise Failure if --follow-by stream is given and this job has never had a stream.
+
+        Warn of the scans' lag, unless --follow-by scan is given.
+        """
         if self._follow_by == "stream" and not self._state.has_streamed:
             raise Failure(f"cannot follow the stream: {obstacle}. --follow-by scan works without one.")
         if self._follow_by != "scan":

@@ -213,7 +213,10 @@ class Split(DatabaseOperation[Action]):
         return self.phase == "status" or (self._copies and context.run.check)
 
     def _advise(self, context: PlanContext) -> Iterator[Event]:
-        """Suggest a layout for a key whose split has not begun."""
+        """Suggest a layout for a key whose split has not begun.
+
+        Yield it as a finding with the command to run. If the key may not be read, suggest --allow-touch instead.
+        """
         kind = self._source_type(context)
         options = {"check": True, "db": context.keyspace.db or None}
         yield Summary("no split of it has begun")

@@ -137,6 +137,7 @@ class Reconciler:
         """Write or delete these fields' targets by compare-and-set. Each batch is recorded in the journal first.
 
         Fields that were not written are added to `raced`, for another look.
+        Yield the changes and `progress`. Raise Failure if memory is short, or a value would stall a server.
         """
         self._require_room([(state.cell, size_of(state.cell.content), size_of(state.held)) for state in states])
         max_bytes = self.comparer.targets.batch_bytes(state.cell.place.key for state in states)
@@ -389,7 +390,10 @@ class Reconciler:
             yield from self._create_free(new, deferred, replace(progress, safe=False))
 
     def _create_free(self, new: NewFields, failed_so_far: list[bytes], progress: Progress) -> Iterator[Event]:
-        """Create the targets that were seen to be absent. Fields whose target exists by now go to `failed_so_far`."""
+        """Create the targets that were seen to be absent. Fields whose target exists by now go to `failed_so_far`.
+
+        Yield `progress` and the changes. Raise Failure if memory is short, or a value would stall a server.
+        """
         keys = new.page.keys
         rows = new.rows
         largest = max(new.sizes)

@@ -54,7 +54,10 @@ class RollBack(SplitStep):
         return []
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
-        """Rename the source back if it is retired, then carry back or list what others have written to the targets."""
+        """Rename the source back if it is retired, then carry back or list what others have written to the targets.
+
+        Warn of TTLs that the application has changed on the targets, and if the source is gone.
+        """
         effects = self._going_back()
         self._comparer.read_lead()
         if self._split.stages.retired:

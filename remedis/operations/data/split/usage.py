@@ -27,7 +27,10 @@ class SourceUsage(NamedTuple):
 
 
 def look_at_usage(context: PlanContext, key: bytes) -> Generator[Event, None, SourceUsage | None]:
-    """Count the source's reads and writes, on the replicas too. Return None if MONITOR or CLIENT LIST is denied."""
+    """Count the source's reads and writes, on the replicas too. Return None if MONITOR or CLIENT LIST is denied.
+
+    Yield progress, and a warning for each replica that cannot be reached.
+    """
     keyspace = context.keyspace
     primary = keyspace.primary_of(key)
     replicas = [

@@ -111,7 +111,10 @@ class Bigkeys(Operation[Download], KeyFilters):
             run.state.prepare()
 
     def plan(self, context: PlanContext) -> Iterator[Step[Download] | Event]:
-        """Measure the keys of the keyspace, of a snapshot or of a dump, and add the big ones to the run's index."""
+        """Measure the keys of the keyspace, of a snapshot or of a dump, and add the big ones to the run's index.
+
+        Yield the counts, the findings and a table of the biggest keys. Store the sizes, to show growth next time.
+        """
         index = context.run.opened(open_index)
         reporter = self._reporter(context.run)
         name = str(self.rdb) if self.rdb else context.host.name
@@ -187,8 +190,8 @@ class Bigkeys(Operation[Download], KeyFilters):
     ) -> Generator[Step[Download] | Event, None, tuple[Families, str] | None]:
         """Scan the keys, or fetch and read a dump. Return their families, and ", read from REPLICA" or ''.
 
-        With --snapshot, raise Failure if there is no healthy replica and no --allow-fork.
-        A check takes no dump, and returns None in that case.
+        With --snapshot, yield the dump's cost and the step that fetches it. A check has no such step, and returns None.
+        Raise Failure if a dump is wanted, and there is no healthy replica and no --allow-fork.
         """
         (shard,) = context.keyspace.topology.shards
         replica = healthy_replica(context, shard)

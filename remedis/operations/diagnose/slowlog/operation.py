@@ -81,7 +81,10 @@ class Slowlog(Operation[PassOn]):
             run.state.prepare()
 
     def plan(self, context: PlanContext) -> Iterator[Step[PassOn] | Event]:
-        """Read the server's slowlog, report its entries, and yield the steps that ship new ones and post alarms."""
+        """Read the server's slowlog, report its entries, and yield the steps that ship new ones and post alarms.
+
+        Warn if the slowlog is switched off. If SLOWLOG is renamed or disabled, warn and read nothing.
+        """
         server = context.server
         try:
             server.call("SLOWLOG", "GET", 0)
@@ -98,7 +101,10 @@ class Slowlog(Operation[PassOn]):
         yield from self._watch(context, server)
 
     def _watch(self, context: PlanContext, server: ReadOnlyServer) -> Iterator[Step[PassOn] | Event]:
-        """Read the slowlog once or, with --follow, at each interval, also after a lost connection."""
+        """Read the slowlog once or, with --follow, at each interval, also after a lost connection.
+
+        Yield the counts, the alarms, and the steps that ship and post.
+        """
         digested = SlowlogCursor()
         while True:
             try:
@@ -154,7 +160,10 @@ class Slowlog(Operation[PassOn]):
         return newest
 
     def apply(self, work: PassOn, context: ApplyContext) -> Iterator[Event]:
-        """Ship the entries and post the alarms, where the options ask for it, and then store the cursor."""
+        """Ship the entries and post the alarms, where the options ask for it, and then store the cursor.
+
+        Warn if entries left the slowlog unshipped. With --follow, a failed post is a warning instead of a Failure.
+        """
         if self.ndjson:
             shipped, lost = ship(context, work.server, work.entries, self.ndjson, values=self.with_values)
             yield Tally(shipped=shipped)

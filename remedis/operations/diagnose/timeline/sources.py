@@ -81,7 +81,10 @@ def _gaps(readings: Sequence[Reading], since: float) -> Iterator[str]:
 
 
 def _stalls(server: ReadOnlyServer, since: float, past: ServerPast) -> Iterator[Finding]:
-    """Add the stalls in the slowlog and LATENCY to `past`, with a blind spot for what either cannot show."""
+    """Add the stalls in the slowlog and LATENCY to `past`, with a blind spot for what either cannot show.
+
+    Yield a finding if the server lacks the memory to list its whole slowlog.
+    """
     ahead = server.now_ms() / 1000 - time.time()  # of our clock
     entries: list[SlowlogEntry] = []
     try:

@@ -70,7 +70,10 @@ class Top(Operation[TrackedWatch], _Window):
         return Layout.OVERVIEW
 
     def plan(self, context: PlanContext) -> Iterator[Step[TrackedWatch] | Event]:
-        """Watch one server, and put what it does on the shared board. With --follow, do that again and again."""
+        """Watch one server, and put what it does on the shared board. With --follow, do that again and again.
+
+        Yield how busy it is, and with --follow each new screen. A lost server is then waited for.
+        """
         board = context.run.shared(Board)
         name = context.host.name
         kept_at = 0.0
@@ -95,7 +98,10 @@ class Top(Operation[TrackedWatch], _Window):
             yield from self._redraw(board)
 
     def apply(self, work: TrackedWatch, context: ApplyContext) -> Iterator[Event]:
-        """Watch the server with HOTKEYS tracking on, and leave the profile or the transient error in `work`."""
+        """Watch the server with HOTKEYS tracking on, and leave the profile or the transient error in `work`.
+
+        Yield only the progress of the watch. `plan` reports what was seen.
+        """
         try:
             with tracking_hot_keys(context.server, self.seconds) as shares:
                 work.profile = yield from watch_server(context.server, self.seconds, len(context.selected))

@@ -116,7 +116,10 @@ class UndoTtls(Operation[GivenTtls]):
             yield Finding(code, "critical", f"run {self.run}", message)
 
     def apply(self, work: GivenTtls, context: ApplyContext) -> Iterator[Event]:
-        """Remove each TTL or give the earlier one back, by compare-and-set, so that a TTL changed since stays."""
+        """Remove each TTL or give the earlier one back, by compare-and-set, so that a TTL changed since stays.
+
+        Yield the changes, and a critical finding if any TTL stays.
+        """
         keyspace = context.keyspace
         writes = [
             ConditionalWrite(key, [_still_ends(keyspace, key, at, work.slack_ms)], [_as_it_was(key, work.earlier)])

@@ -323,7 +323,10 @@ class Harden(Operation[HardenWork]):
             yield from self._change(work, context)
 
     def _change(self, work: SettingsChange, context: ApplyContext) -> Iterator[Event]:
-        """Store the undo record, set the unmet goals live, and persist those that the server has accepted."""
+        """Store the undo record, set the unmet goals live, and persist those that the server has accepted.
+
+        Yield each change, a finding for each value that the server refuses or adjusts, and a summary.
+        """
         record = work.persistence.record
         goals = []
         changed = 0

@@ -117,7 +117,10 @@ class BlindRewrite(LiveOnly):
         return outcome
 
     def apply(self, goals: Sequence[Goal], undo: Undo, context: ApplyContext) -> PersistOutcome:
-        """Run the planned ACL SAVE and CONFIG REWRITE. A refusal becomes an obstacle in the outcome."""
+        """Run the planned ACL SAVE and CONFIG REWRITE. A refusal becomes an obstacle in the outcome.
+
+        The outcome warns that the rewritten file may show its passwords to all.
+        """
         outcome = self.plan(goals)
         server = context.server
         for effect in list(outcome.effects):
@@ -186,6 +189,7 @@ class FileEdit(LiveOnly):
         """Back up and write the edited files, and add their diffs to `outcome`.
 
         Return the settings that a restart would still lose, each with the reason.
+        Raise FileChanged if someone else has edited a file meanwhile.
         """
         machine = context.machine
         for path, text in edit.new.items():
@@ -248,7 +252,10 @@ class CheckedRewrite(FileEdit):
         return self.judge(goals, [Change(self.files.main, None, "CONFIG REWRITE")], self.live_only(goals))
 
     def apply(self, goals: Sequence[Goal], undo: Undo, context: ApplyContext) -> PersistOutcome:
-        """Back up the file, run CONFIG REWRITE, and put the old text back if the rewrite did harm."""
+        """Back up the file, run CONFIG REWRITE, and put the old text back if the rewrite did harm.
+
+        Harm or a failed rewrite becomes an obstacle in the outcome.
+        """
         files = self.files
         server = context.server
         machine = context.machine

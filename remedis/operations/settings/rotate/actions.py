@@ -42,7 +42,10 @@ class MoveReplica(Action):
         return [f"masterauth on {self.member.name}".encode()] if self.effects() else []
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
-        """Set the replica's login on the running server, and save it by CONFIG REWRITE or in its files."""
+        """Set the replica's login on the running server, and save it by CONFIG REWRITE or in its files.
+
+        Yield the changes. Raise Failure if the server refuses a setting.
+        """
         server = context.writable(self.member.server)
         with context.turn(SETTINGS_TURN, [server]):
             for name, change in self._changes().items():

@@ -76,7 +76,10 @@ class Reload(Action):
 
 
 def plan_reload(context: PlanContext) -> Actions:
-    """Yield the step that reloads the TLS files. Raise Failure if their path is hidden or the certificate is unfit."""
+    """Yield the step that reloads the TLS files. Raise Failure if their path is hidden or the certificate is unfit.
+
+    A server without TLS gets no step. Yield a note if the files cannot be checked beforehand.
+    """
     server = context.server
     shows_config = server.setting("port") is not None  # a build without TLS may lack tls-port
     if shows_config and not (server.endpoint.tls or tls_port(server)):

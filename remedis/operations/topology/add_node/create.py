@@ -112,7 +112,10 @@ class Create(Action):
         return [" ".join([name, *_role(name, shard)]).encode() for name, shard in self.lacking.items()]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
-        """Give the primaries their slots, have all nodes meet, and wait until each replica is in sync."""
+        """Give the primaries their slots, have all nodes meet, and wait until each replica is in sync.
+
+        Raise Failure if one of the servers has joined another cluster meanwhile.
+        """
         cluster = look(context)
         primaries = [cluster.member(shard.primary) for shard in self.shards]
         with closing(Lock(TOPOLOGY_LOCK)) as lock:

@@ -204,7 +204,10 @@ def _plan_return(group: Group, context: PlanContext, primary: str) -> Actions:
 
 
 def _plan_join(group: Group, context: PlanContext, wanted: str | None) -> Actions:
-    """Yield the step that joins this server, unless it is a member already. Raise Failure if it is not fit to join."""
+    """Yield the step that joins this server, unless it is a member already. Raise Failure if it is not fit to join.
+
+    For a member that should be a replica and has no link to its primary, yield a finding.
+    """
     name = context.host.name
     roles = group.roles()
     known = group.members.get(name)

@@ -41,7 +41,7 @@ NO_FAILOVER = "cluster-replica-no-failover"
 def reunite(_: Cause, case: Case) -> Actions:
     """Yield the steps that have the nodes meet at their new addresses.
 
-    A replica that would lose data by syncing with its primary takes over first.
+    A replica that would lose data by syncing with its primary takes over first, with a warning.
     Raise Failure if the operator must choose whose data stays.
     """
     cluster, rescues = case.group, []
@@ -110,6 +110,7 @@ class Meet(Action):
         """Have the nodes meet, shard by shard and then all together, with elections turned off for the second part.
 
         Then send CLUSTER BUMPEPOCH to each primary for which another node has too high an epoch.
+        Yield a note for each replica whose elections cannot be turned off.
         """
         # While they meet, nodes pass on that the others are down, which starts elections. So the replicas are barred
         # from those, and none is stale in case that fails.

@@ -25,6 +25,7 @@ def full_sync(cause: Cause, case: Case) -> Actions:
     """Yield the steps that give the cause's replica a full sync, after saving its own keys if --archive is given.
 
     Raise Failure if the sync would fail or stop writes, or if it needs --archive or --accept-loss.
+    Warn of what the sync drops, of a shard that has no copy meanwhile, and of stale reads.
     """
     replica = case.group.member(cause.host)
     primary = case.group.member(case.group.primary_of(replica) or "")

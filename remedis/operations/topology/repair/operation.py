@@ -145,7 +145,10 @@ class Repair(Operation[Action]):
         return reporting_failed_snapshots(context, work.run(context))
 
     def verify(self, context: PlanContext) -> Iterator[Event]:
-        """Yield what is repaired. Unless a cure was refused, wait until the group serves, or raise Failure."""
+        """Yield what is repaired. Unless a cure was refused, wait until the group serves, or raise Failure.
+
+        Warn of each member that still does not answer.
+        """
         treated = context.job.kept(_Treated)
         unmet = partial(_unmet, context, treated)
         try:

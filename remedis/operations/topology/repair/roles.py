@@ -339,7 +339,10 @@ class _SaveCopy(Action):
             raise
 
     def _save(self, context: ApplyContext) -> Iterator[Event]:
-        """Compare the detached server with the primary, and archive what differs. Keep Sentinel from repointing it."""
+        """Compare the detached server with the primary, and archive what differs. Keep Sentinel from repointing it.
+
+        Raise Failure if it has keys and there is no --archive, or if it is no longer detached.
+        """
         group = look(context)
         stray, primary = group.member(self.server), group.member(self.primary)
         _require_detached(stray)
@@ -375,7 +378,10 @@ class _SaveRoles(Action):
     names: Sequence[str]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
-        """Save the roles of the servers that answer and are not detached, and remove their unsaved-role records."""
+        """Save the roles of the servers that answer and are not detached, and remove their unsaved-role records.
+
+        Yield a note for each primary whose config files cannot be read, since a replicaof may stay there.
+        """
         members = [each for each in look(context).live if each.name in self.names and not each.is_detached]
         yield from save_roles(context, members)
         for member in members:

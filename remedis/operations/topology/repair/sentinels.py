@@ -55,7 +55,10 @@ def restore_sight(cause: Cause, case: Case) -> Actions:
 
 
 def refresh(cause: Cause, case: Case) -> Actions:
-    """Yield the steps that have the Sentinels name the real primary, and forget the Sentinels that were replaced."""
+    """Yield the steps that have the Sentinels name the real primary, and forget the Sentinels that were replaced.
+
+    Raise Failure if the cause has no cure, or if it is in doubt whether that primary is the right one.
+    """
     if not cause.task:
         raise Failure(cause.evidence)
     group = case.group

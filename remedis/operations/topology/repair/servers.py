@@ -90,6 +90,7 @@ def mend_and_start(cause: Cause, case: Case) -> Actions:
     """Yield the steps that cut off a torn AOF's end, back up data that a sync may erase, and start the server.
 
     Raise Failure if the AOF is damaged in the middle, the start could lose data, or there is no restart command.
+    Warn of each other server whose data a sync may erase, and whose files cannot be backed up.
     """
     if not cause.task:
         raise Failure(cause.evidence)
@@ -367,7 +368,10 @@ class SetLogin(Action):
         return [Change(f"{self.replica.name} masterauth", "refused", HIDDEN if self.password else "")]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
-        """Save the login in the replica's files, set it live, and wait until the replica is in sync."""
+        """Save the login in the replica's files, set it live, and wait until the replica is in sync.
+
+        Yield a warning if the files cannot be changed. The login is then only set live.
+        """
         name, server = self.replica.name, context.writable(self.replica.server)
         wanted = {"masteruser": self.username, "masterauth": self.password}
         if obstacle := self._save(context, [Goal(setting, value, exact=True) for setting, value in wanted.items()]):

@@ -103,7 +103,10 @@ class Replace(Action):
         return () if self.is_elected else [f"{self.successor} replaces {self.primary}".encode()]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
-        """Promote the successor unless the cluster does that itself, and wait until all nodes have heard of it."""
+        """Promote the successor unless the cluster does that itself, and wait until all nodes have heard of it.
+
+        Do nothing if the primary is back or replaced already. Raise PlanAgain if a node may be hearing from it again.
+        """
         cluster = yield from wait_for(context, _doubt)
         if not any(self.primary in (cause.details or ()) for cause in lost_shards(cluster, context)):
             if any(owner.name == self.primary and not owner.connection for owner in slot_owners(cluster)):

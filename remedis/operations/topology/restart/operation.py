@@ -77,7 +77,10 @@ class Restart(GroupOperation):
         return asdict(RestartGoal.resolve(context, group, serving_roles(context, group), earlier))
 
     def plan_group(self, group: Group, roles: Roles, context: PlanContext) -> Actions:
-        """Yield the steps that restart the servers one at a time, with a hand-over before each primary."""
+        """Yield the steps that restart the servers one at a time, with a hand-over before each primary.
+
+        Raise Failure if a member is down or not in sync. A restart that was cut off goes on, with a note.
+        """
         goal = RestartGoal(**context.goal)
         servers = answering(group)
         require_same_node(context, group)

@@ -116,7 +116,10 @@ class Balancer:
             yield from recovery.account(self.cluster, transfer, were_open)
 
     def _close_open_slots(self) -> Actions:
-        """Yield the steps that close open slots. Without --repair, raise Failure for those of another tool's move."""
+        """Yield the steps that close open slots. Without --repair, raise Failure for those of another tool's move.
+
+        Warn of slots that start empty on their new owner. Also raise Failure if slots keep opening.
+        """
         suspects: Collection[int] = range(SLOTS) if self._options.repair else self._record.slots
         if foreign := sorted(self.cluster.open_slots - set(suspects)):
             raise Failure(

@@ -136,7 +136,10 @@ class ClassicMover:
         return bool(self._sizes)
 
     def _send_with_spool(self, watch: ReplicaWatch, progress: Progress) -> Iterator[Event]:
-        """Save the round's keys to a spool, send them, and delete the spool once the target's replicas have them."""
+        """Save the round's keys to a spool, send them, and delete the spool once the target's replicas have them.
+
+        Yield `progress`, and a warning for each key that is too big for the spool.
+        """
         spool = Spool(self._source.id, watch.position(), atomic=False)
         for _ in spool.copy(self._server, self._sizes, float("inf")):
             yield progress

@@ -145,7 +145,10 @@ class Mover:
     def _move_atomically(
         self, source: Member, target: Member, slots: list[int], watch: ReplicaWatch, progress: Progress
     ) -> Iterator[Event]:
-        """Migrate the slots atomically. If the target has replicas, keep the keys in a spool until those have them."""
+        """Migrate the slots atomically. If the target has replicas, keep the keys in a spool until those have them.
+
+        Yield `progress`, and a warning for what is too big for the spool.
+        """
         if not watch.replicas:
             yield from atomic.move(self._context, source, target, slots, watch, progress)
             return

@@ -45,7 +45,11 @@ class SpoolRestore(Action):
         return [Change(f"up to {count(len(self._spool.keys), 'key')}", "lost in a failover", "restored")]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
-        """Put the spool's keys back on the owners of their slots, and report what could not be."""
+        """Put the spool's keys back on the owners of their slots, and report what could not be.
+
+        Warn of the restored keys too, since their last writes may be undone.
+        Raise TransientError if a slot has no owner.
+        """
         owners = self._cluster.owners
         by_slot: dict[tuple[int, int], list[bytes]] = {}
         for db, key in self._spool.keys:
@@ -61,7 +65,10 @@ class SpoolRestore(Action):
     def _restore_slot(
         self, context: ApplyContext, slot: int, db: int, keys: list[bytes], owner: Member
     ) -> Iterator[Event]:
-        """Restore a slot's missing keys on the successor, or else on the owner. A non-owner imports the slot first."""
+        """Restore a slot's missing keys on the successor, or else on the owner. A non-owner imports the slot first.
+
+        Yield the progress, with the count of restored keys.
+        """
         holder = self._successor or owner
         saved = self._spool.keys
         if holder is not owner:

@@ -145,7 +145,10 @@ class GroupRemoval(_PendingRemoval):
     dropped: list[bytes] = field(default_factory=list)
 
     def next_batch(self, reader: ValueReader, most: int) -> NextBatch:
-        """Return a batch that acknowledges a group's pending entries, destroys it, or skips it with a finding."""
+        """Return a batch that acknowledges a group's pending entries, destroys it, or skips it with a finding.
+
+        A group is skipped if it is in use again, or has so many consumers that freeing them would stall the server.
+        """
         if not (group := (yield from self._current_group())):
             return None
         if group.consumers > _MOST_CONSUMERS and not reader.budget.allow_stall:

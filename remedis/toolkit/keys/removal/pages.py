@@ -28,7 +28,10 @@ class PageRemoval:
     _refused: list[int] = field(default_factory=list)
 
     def run(self, keyspace: Keyspace) -> Iterator[Event]:
-        """Archive the page, and remove its unchanged keys. After a lost reply, only find out which have gone."""
+        """Archive the page, and remove its unchanged keys. After a lost reply, only find out which have gone.
+
+        Yield the effects of the removal, and then the progress. The keys that stay are left in `kept`.
+        """
         page = self.page
         if self._number is not None:
             yield from self._after_lost_reply(keyspace)

@@ -86,6 +86,7 @@ class ServerFilters:
         """Return the keys that pass the filters, and those that cannot be judged.
 
         Sizes and replicas are asked about only if the keys are `untouched`.
+        If measuring would reset their idle times, none passes, and a critical finding is reported.
         """
         choice = self._choice
         undecided: list[bytes] = []

@@ -196,7 +196,10 @@ class KeySelector:
     def _unprotected(
         self, rule: ActiveRule, keys: list[bytes], protected: re.Pattern[bytes]
     ) -> Generator[tuple[int, Event], None, list[bytes]]:
-        """Return the keys that redis_protect does not cover, and yield a count of the others."""
+        """Return the keys that redis_protect does not cover, and yield a count of the others.
+
+        With --key, also yield a warning for each protected key.
+        """
         if not (left := list(filter(protected.fullmatch, keys))):
             return keys
         yield rule.number, Tally(protected_keys=len(left))

@@ -153,6 +153,7 @@ class KeyBuilder:
         """Write to a draft, renew its TTL, and return the replies.
 
         The first write is a transaction, so that no draft lacks a TTL.
+        Raise TransientError if someone else writes the draft's key during that transaction.
         """
         keyspace = self._keyspace
         commands = [*writes, ttl_command(keyspace, draft.name, DRAFT_TTL_MS)]

@@ -99,7 +99,10 @@ class PageWrite(Write):
         return self._effects(self.keys)
 
     def run(self) -> Iterator[Event]:
-        """Write the keys in batches, wait for the replicas, and plan again for those that changed meanwhile."""
+        """Write the keys in batches, wait for the replicas, and plan again for those that changed meanwhile.
+
+        Yield the changes and the progress. Raise Failure if the target lacks the memory for a batch.
+        """
         sink = self.sink
         keyspace = self._keyspace()
         old = self._old
@@ -218,7 +221,10 @@ class KeyWrite(Write):
         return (yield from self.sink.is_same(self._source, held)) if self._source else not held
 
     def _build_and_publish(self, source: WholeKey) -> Iterator[Event]:
-        """Build a draft and put it in the key's place. Try a few times if the source changes while it is read."""
+        """Build a draft and put it in the key's place. Try a few times if the source changes while it is read.
+
+        Yield a finding if the key is not copied, and a warning for what the copy may lack.
+        """
         builder = self.sink.builder
         for _ in range(_TRIES):
             draft = builder.draft_of(source)
