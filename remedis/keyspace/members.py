@@ -3,7 +3,7 @@
 import re
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
@@ -360,10 +360,11 @@ def identify(host: Host, server: ReadOnlyServer) -> Member:
     return Member(host, server.about.get("run_id", host.name), persistence | server.info("replication"), nodes)
 
 
-def service_hosts(sentinel: Host, session: Session, fleet: Fleet) -> list[Host]:
+def service_hosts(sentinel: Host, session: Session, fleet: Fleet, *, at_work: Container[str] = ()) -> list[Host]:
     """Ask a Sentinel for its service's primary and replicas, and return their hosts, the primary first.
 
     Raise TransientError during a failover, and Failure if it is no Sentinel or does not watch the service.
+    A failover is no error if the primary is one of the hosts `at_work`, whose jobs run in any case.
     """
     service = sentinel.sentinel_service
     assert service
@@ -377,8 +378,8 @@ def service_hosts(sentinel: Host, session: Session, fleet: Fleet) -> list[Host]:
         replicas = [as_dict(replica) for replica in server.call("SENTINEL", "SLAVES", service)]
     finally:
         server.close()
-    promoting = b"failover_in_progress" in primary["flags"]
-    if promoting or any(b"promoted" in replica["flags"] for replica in replicas):
+    promoting = b"failover_in_progress" in primary["flags"] or any(b"promoted" in each["flags"] for each in replicas)
+    if promoting and watched_host(primary, sentinel, fleet).name not in at_work:
         raise TransientError(f"{service} is failing over; run again when Sentinel has finished")
     # Sentinel remembers every client that has ever asked its primary for a dump, as a replica on port 0.
     return [watched_host(entry, sentinel, fleet) for entry in (primary, *replicas) if is_port(int(entry["port"]))]

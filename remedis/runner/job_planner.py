@@ -147,8 +147,10 @@ class JobPlanner:
                 return _identify_server_or_sentinel(host, session)
             if not host.sentinel_service:
                 return identify(host, session.connect(host.endpoint))
-            found = service_hosts(host, session, self._fleet)
-            return found if self._assigned[host].behaviour.scope.is_per_server else found[:1]
+            scope = self._assigned[host].behaviour.scope
+            # A group's job looks at its Sentinels itself, and its outcome is theirs too.
+            found = service_hosts(host, session, self._fleet, at_work=self.selected if scope is Scope.GROUP else ())
+            return found if scope.is_per_server else found[:1]
         finally:
             session.close()
 

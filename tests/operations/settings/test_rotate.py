@@ -8,6 +8,7 @@ import pytest
 import redis
 
 from remedis.sandbox.paged import no_password
+from remedis.sandbox.servers import wait_until
 from tests.generators import rotations
 from tests.support.cli import remedis
 from tests.support.rotation import NEW, OLD, Rotating
@@ -233,3 +234,22 @@ def test_a_listed_replica_is_named_before_it_gets_its_first_password(sandbox):
     replica, words = with_an_open_replica(sandbox, listed=True)
     assert remedis(*words).code == 0
     assert remedis(*words, "--finish", "--check").findings["first-password"]["subject"] == replica.name
+
+
+def test_a_sentinel_in_a_failover_does_not_fail_a_rotation_that_is_finished():
+    with Rotating("sentinel") as group:
+        group.run()
+        group.deploy()
+        sentinel = group.sentinels[0]
+        # The replica refuses the order to take over, so the roles stay, and the failover outlasts the test.
+        for command in ("SLAVEOF", "REPLICAOF"):
+            sentinel.call("SENTINEL", "SET", "cache", "rename-command", command, "no-such-command")
+        sentinel.call("SENTINEL", "SET", "cache", "failover-timeout", 3_600_000)
+
+        def awaits_the_promotion():
+            sentinel.client.pipeline([("SENTINEL", "FAILOVER", "cache")], allow=("NOGOODSLAVE", "INPROG"))
+            return b"wait_promotion" in sentinel.call("SENTINEL", "MASTER", "cache")
+
+        wait_until(awaits_the_promotion, "Sentinel has chosen the replica", 120)
+        group.run("--finish")
+        assert group.accepting(OLD) == []
