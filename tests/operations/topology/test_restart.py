@@ -197,3 +197,12 @@ def test_the_plan_says_that_a_full_cache_will_evict(sandbox, keys, named):
         outcome = fleet.run("restart", "--check")
     assert outcome.code == 0, outcome.text
     assert {each["subject"] for each in outcome.result["findings"] if each["code"] == "near-maxmemory"} == named
+
+
+def test_a_node_that_has_left_its_cluster_is_restarted_too(sandbox):
+    fleet = Fleet(sandbox, "cluster", 0)
+    assert fleet.run("remove-node", "--node", "node-3", "--limit", "node-1").code == 0
+    with Supervisor(fleet.servers) as supervisor:
+        outcome = fleet.run("restart", "--limit", "node-3")
+    assert outcome.code == 0, outcome.text
+    assert supervisor.restarts == ["node-3"]

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 
 from remedis.core.errors import Failure, TransientError
 from remedis.core.results import Change, Finding
-from remedis.core.text import first_few
+from remedis.core.text import count, first_few
 from remedis.framework.context import ApplyContext, PlanContext
 from remedis.framework.events import Effect, Event, Tally
 from remedis.framework.operation import PlanAgain
@@ -33,6 +33,7 @@ from remedis.toolkit.groups.versions import can_load
 _COMMAND_SENT = "sent-restart"
 _UNVERIFIED = "unverified-restart"  # the old run id of a server without a replica, until its data is seen again
 _HELD = "held-before-restart"  # the Holdings of that server
+_LOSS_SEEN = "loss-at-restart"  # the old run id of that server, if it came back with a loss
 _AWAITED_NODE = "awaited-node"  # the name and id of a cluster node, from its restart until it is a member again
 _AWAITED_FOR = 86_400  # seconds
 _COMMAND_GRACE = 30.0  # seconds for which the command of a killed run may still be at work
@@ -193,6 +194,7 @@ class RestartServer(_RestartStep):
         yield Tally(no_primary_ms=round((time.monotonic() - began) * 1000) if _serves(member) else 0)
         restarted = group.member(name)
         if loss := held.loss(restarted):
+            context.records.put(restarted.server, _LOSS_SEEN, self.goal.run_ids[name])
             raise Failure(f"{loss}{log.quote()}")
         context.records.remove(restarted.server, _UNVERIFIED)
         context.records.remove(restarted.server, _HELD)
@@ -275,13 +277,17 @@ def unverified_restarts(context: PlanContext, group: Group, goal: RestartGoal) -
     for member in group.live:
         old = goal.run_ids.get(member.name)
         if old and old != member.run_id and context.records.get(member.server, _UNVERIFIED) == old:
-            if (held := context.records.get(member.server, _HELD)) and (loss := Holdings(**held).loss(member)):
+            held = context.records.get(member.server, _HELD)
+            is_late = context.records.get(member.server, _LOSS_SEEN) != old
+            if held and (loss := Holdings(**held).loss(member, is_late=is_late)):
                 yield Finding("keys-missing", "critical", member.name, loss)
                 continue
             message = (
                 "has restarted, and remedis could not verify its data. If the pause of its writes had ended by then, "
                 "it may have lost those that it took afterwards"
             )
+            if evicted := int(member.info.get("evicted_keys", 0)):
+                message += f". It has evicted {count(evicted, 'key')}, at its start or for later writes"
             yield Finding("not-checked", "warning", member.name, message)
 
 
@@ -319,7 +325,8 @@ def unsettled(group: Group) -> str | None:
         primary = group.members.get(group.primary_of(member) or "")
         if primary and not catches_up(primary.server, member.server, 1.0):
             return f"{member.name} is behind {primary.name}"
-        if group.is_cluster and b"cluster_state:ok" not in member.server.call("CLUSTER", "INFO"):
+        # A cluster without slots is always down. A node that has left its cluster is such a one.
+        if group.is_cluster and any(group.owners) and b"cluster_state:ok" not in member.server.call("CLUSTER", "INFO"):
             return f"{member.name} says that the cluster is down"
     for sentinel in group.live_sentinels:
         if sentinel.primary["flags"] != b"master":

@@ -39,10 +39,11 @@ class Holdings:
             member.server.setting("dir"), keys - expiring, expiring, expiries, bool(Memory.of(member.server).room)
         )
 
-    def loss(self, restarted: Member) -> str | None:
+    def loss(self, restarted: Member, *, is_late: bool = False) -> str | None:
         """Return a message if the restarted server has another `dir` or too few keys, and else None.
 
         It allows for keys that have expired, and for some that clients have deleted since.
+        With `is_late` the server has run unwatched for a while, so clients may have filled it and made it evict.
         """
         folder = restarted.server.setting("dir")
         if (self.lasting or self.expiring) and folder and self.folder not in (None, folder):
@@ -55,14 +56,15 @@ class Holdings:
         is_overfull = 0 < memory.limit < memory.used or evicted > (self.lasting + self.expiring) * (
             1 - _LEAST_OF_LASTING
         )
-        if self.had_room and is_overfull:
+        if self.had_room and is_overfull and not is_late:
             return (
                 f"{restarted.name} needs more memory since its restart than its maxmemory allows, and has evicted "
                 f"{count(evicted, 'key')}. Copy its data files before it saves again, and raise its maxmemory"
             )
         unexpired = sum(at > time.time() for at in self.expiries) / max(len(self.expiries), 1)
         least = self.lasting * _LEAST_OF_LASTING + int(self.expiring * unexpired * _LEAST_OF_EXPIRING)
-        keys = max(restarted.server.key_count(), int(restarted.info.get("rdb_last_load_keys_loaded", 0)))
+        keys = restarted.server.key_count() + (evicted if is_late else 0)
+        keys = max(keys, int(restarted.info.get("rdb_last_load_keys_loaded", 0)))
         if keys < least:
             return f"{restarted.name} came back with {count(keys, 'key')}, and it had {self.lasting + self.expiring:,}"
         if rejected := int(restarted.info.get("unexpected_error_replies", 0)):
