@@ -39,9 +39,18 @@ class ConfigFiles:
         self._context = context
         self._server = server or context.server
         self.main = self._server.about.get("config_file", "")
+        self._edited: dict[str, str] = {}
+
+    def after(self, edit: Edit) -> "ConfigFiles":
+        """Return the files as they would read after an edit. Nothing is written."""
+        files = ConfigFiles(self._context, self._server)
+        files._edited = edit.new
+        return files
 
     def read(self, path: str) -> str:
         """Return the text of a file on the server's machine."""
+        if path in self._edited:
+            return self._edited[path]
         return self.machine.read(path).decode(errors="surrogateescape")
 
     @staticmethod
@@ -203,7 +212,9 @@ class ConfigFiles:
 
         The live setting counts since a command line that cannot be read may name the file.
         """
-        named = self.on_command_line("aclfile") or configuration.value("aclfile") or self._server.setting("aclfile")
+        named = self.on_command_line("aclfile") or configuration.value("aclfile")
+        if named is None:
+            named = self._server.setting("aclfile")
         return str(PurePosixPath(self._folder) / named) if named else None
 
     def _draft(self, draft: Draft, configuration: Configuration, goal: Goal) -> str | None:

@@ -1,5 +1,6 @@
 """Whether config lines would load: the server's own program reads them, and the paths that they name must exist."""
 
+import os
 from collections.abc import Iterator
 from pathlib import PurePosixPath
 
@@ -15,6 +16,7 @@ _MUST_EXIST = ("dir", "loadmodule", "aclfile", "tls-cert-file", "tls-key-file", 
 _MADE_BY_THE_SERVER = ("logfile", "unixsocket")  # so only their folders must exist
 _ONLY_THE_LAST_COUNTS = ("unixsocket", "aclfile", "tls-cert-file", "tls-key-file", "tls-ca-cert-file")
 _UNKNOWN_NAME = "Bad directive"
+_LONGEST_SOCKET = 107  # bytes of a path, on Linux
 
 
 def missing_path(machine: ReadOnlyMachine, name: str, value: str) -> str | None:
@@ -33,6 +35,11 @@ def refused_lines(files: ConfigFiles, server: ReadOnlyServer) -> Iterator[str]:
     acl_file = files.acl_file(configuration)
     lines = [line for line in configuration.directives if line.path != acl_file]
     yield from _objections(files, server, lines)
+    if files.at_start("aclfile") and (user := next((line for line in lines if line.name == "user"), None)):
+        yield f"{user.place} defines a user beside an aclfile"
+    socket = files.at_start("unixsocket") or ""
+    if len(os.fsencode(socket)) > _LONGEST_SOCKET and socket != server.setting("unixsocket"):
+        yield f"the path of a unixsocket has at most {_LONGEST_SOCKET} bytes"
     for line in lines:
         is_unused = line.name in _ONLY_THE_LAST_COUNTS and [files.at_start(line.name)] != line.arguments
         is_unused |= line.name.startswith("tls-") and files.at_start("tls-port") in (None, "0")

@@ -51,9 +51,45 @@ def test_a_lower_limit_that_harden_has_left_needs_room(sandbox):
 def test_a_server_that_comes_back_over_its_maxmemory_fails_the_run(sandbox, policy):
     fleet = Fleet(sandbox, "plain", 0, ["save 3600 1", *CACHE, f"maxmemory-policy {policy}"])
     load(client(fleet.servers[0]))
-    fleet.run("harden", "--only", "--set", f"{LIMIT}=64")
-    with Supervisor(fleet.servers):
+    file = fleet.servers[0].config_file
+    with Supervisor(fleet.servers) as supervisor:
+        supervisor.before_restart = lambda: file.write_text(f"{file.read_text()}{LIMIT} 64\n")
         assert "needs more memory" in fleet.run("restart").result["message"]
+        assert "needs more memory" in fleet.run("restart").findings["keys-missing"]["message"]
+
+
+@pytest.mark.parametrize(("before", "after"), [(512, 64), (1000, 499)])
+def test_a_limit_that_was_lowered_live_needs_room(sandbox, before, after):
+    fleet = Fleet(sandbox, "plain", 0, ["save 3600 1", *CACHE, f"{LIMIT} {before}"])
+    load(client(fleet.servers[0], 3))
+    assert fleet.run("harden", "--only", "--set", f"{LIMIT}={after}").code == 0
+    with Supervisor(fleet.servers) as supervisor:
+        assert "Raise that limit or its maxmemory" in fleet.run("restart").result["message"]
+    assert supervisor.restarts == []
+
+
+def test_a_lowered_limit_that_no_key_exceeds_is_no_obstacle(sandbox):
+    fleet = Fleet(sandbox, "plain", 0, ["save 3600 1", *CACHE])
+    load(client(fleet.servers[0]))
+    assert fleet.run("harden", "--only", "--set", f"{LIMIT}=500").code == 0
+    with Supervisor(fleet.servers):
+        assert fleet.run("restart").code == 0
+
+
+def test_evictions_after_a_restart_that_was_cut_off_are_no_loss(sandbox):
+    fleet = Fleet(sandbox, "plain", 0, ["save 3600 1", *CACHE])
+    (server,) = fleet.servers
+    load(client(server))
+    server.variables["redis_restart_command"] = "exit 255"
+    assert fleet.run("restart").code == 1
+    server.restart()
+    db = client(server)
+    wait_until(lambda: db.info("persistence")["loading"] == 0, "it has loaded")
+    for number in range(600):
+        db.set(f"later:{number}", b"x" * 50_000)
+    outcome = fleet.run("restart")
+    assert outcome.code == 0, outcome.text
+    assert "has evicted" in outcome.findings["not-checked"]["message"]
 
 
 @pytest.mark.slow

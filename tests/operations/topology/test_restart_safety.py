@@ -478,7 +478,7 @@ def test_a_node_that_comes_back_as_a_new_one_stops_the_next_run_too(sandbox):
 @pytest.mark.any_server
 def test_a_server_that_would_not_listen_where_it_is_reached_is_not_restarted(sandbox):
     fleet = Fleet(sandbox, "plain", 0)
-    assert fleet.run("harden", "--only", "--at-restart", "--set", "bind=127.0.0.2").code == 0
+    add_line(fleet.servers[0], "bind 127.0.0.2")
     assert f"reached at {HOST}" in refusal(fleet)
 
 

@@ -1,15 +1,23 @@
 """--at-restart: settings that go into the file alone. No CONFIG SET vouches for them, so the server's program does."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
-from remedis.core.errors import Failure
+from remedis.core.errors import Failure, FileAccessError
 from remedis.core.results import Finding
-from remedis.core.text import is_secret
+from remedis.core.text import first_few, is_secret
 from remedis.framework.context import PlanContext
 from remedis.server.conf import join_words
-from remedis.toolkit.config.at_start import awaits_restart, data_left_behind, harm_at_start
+from remedis.toolkit.config.at_start import awaits_restart, data_left_behind, harm_at_start, needs_restart
+from remedis.toolkit.config.files import ConfigFiles
 from remedis.toolkit.config.goals import Goal
 from remedis.toolkit.config.loading import WITH_SIDE_EFFECTS, missing_path
+from remedis.toolkit.config.logins import unsaved_logins
+from remedis.toolkit.groups.comeback import obstacles_to_comeback
+
+# A server's program reads any value of these, and tries it only later in its start. CONFIG SET tries it at once.
+_TRIED_LATE = ("tls-", "locale-collate")
+_FILES = ("logfile", "unixsocket", "aclfile")
 
 
 def plan_at_restart(
@@ -28,7 +36,15 @@ def plan_at_restart(
         ):
             raise Failure(f"{harm}. Nothing was changed.")
         if _has_data_on_disk_alone(context) and (harm := data_left_behind(context.server, goal.name, goal.value)):
-            raise Failure(f"{harm}. Change that live, or while the server is a replica. Nothing was changed.")
+            live_or = "live, or " if _can_move_its_data_live(context, goal.name) else ""
+            raise Failure(f"{harm}. Change that {live_or}while the server is a replica. Nothing was changed.")
+        if goal.name.startswith(_TRIED_LATE) and not needs_restart(goal.name, context.server):
+            raise Failure(
+                f"only the running server can tell whether it would start with this {goal.name}. Set it without "
+                "--at-restart. Nothing was changed."
+            )
+        if not goal.value.startswith("/") and (goal.name == "dir" or (goal.name in _FILES and "/" in goal.value)):
+            raise Failure(f"a relative {goal.name} cannot be checked. Give an absolute path. Nothing was changed.")
         if why := missing_path(context.machine, goal.name, goal.value):
             raise Failure(f"the server would not start with this {goal.name}: {why}. Nothing was changed.")
         if goal.name not in WITH_SIDE_EFFECTS:
@@ -38,6 +54,37 @@ def plan_at_restart(
                 said = "its value is refused" if is_secret(goal.name) else objection.reason
                 raise Failure(f"the server would not start with this {goal.name}: {said}. Nothing was changed.")
         yield awaits_restart(context, goal.name, live[goal.name], goal.value)
+
+
+def require_comeback(context: PlanContext, goals: Sequence[Goal]) -> None:
+    """Raise Failure if `restart` would refuse the files with these goals in them, for a reason that is new."""
+    server = context.server
+    # Without CONFIG there are only the baseline's settings, and nothing to compare the files with.
+    if not (goals and server.config("port")):
+        return
+    now = ConfigFiles(context)
+    if not (edit := now.plan(goals)).new:
+        return
+    then = now.after(edit)
+    member = replace(context.members[0], connection=server)
+    try:
+        known = set(obstacles_to_comeback(now, member))
+        obstacles = [each for each in obstacles_to_comeback(then, member) if each not in known]
+        if then.users_at_start() != now.users_at_start():
+            unsaved = unsaved_logins(server, context.host.name, now.users_at_start())
+            lost = unsaved_logins(server, context.host.name, then.users_at_start())
+            if lost := [each for each in lost if each not in unsaved]:
+                obstacles.append(f"it would lose {first_few(lost)}. `remedis rotate` and `remedis users` change logins")
+    except FileAccessError as error:
+        obstacles = [str(error)]
+    if obstacles:
+        raise Failure(f"`restart` would refuse the new file: {obstacles[0]}. Nothing was changed.")
+
+
+def _can_move_its_data_live(context: PlanContext, name: str) -> bool:
+    """Return whether `harden` can change this setting of the data's files on the running server."""
+    leaves_an_aof = name == "dir" and context.server.setting("appendonly") == "yes"
+    return not (leaves_an_aof or needs_restart(name, context.server))
 
 
 def _has_data_on_disk_alone(context: PlanContext) -> bool:

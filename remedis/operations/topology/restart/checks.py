@@ -1,6 +1,5 @@
 """What must hold before a server is restarted."""
 
-import re
 import shlex
 from collections.abc import Collection, Iterator
 
@@ -10,6 +9,7 @@ from remedis.core.text import count, first_few
 from remedis.core.units import format_size
 from remedis.framework.context import PlanContext
 from remedis.keyspace.members import Member
+from remedis.operations.topology.restart.growth import check_growth
 from remedis.server.conf import canonical
 from remedis.server.connection import ReadOnlyServer
 from remedis.server.info import Release
@@ -19,10 +19,10 @@ from remedis.toolkit.config.borrowed import still_borrowed
 from remedis.toolkit.config.files import ConfigFiles
 from remedis.toolkit.config.goals import Goal, right_by_default, same, shown
 from remedis.toolkit.config.live import read_live
-from remedis.toolkit.config.loading import refused_lines
 from remedis.toolkit.config.logins import DEFAULT_USER, User, live_users, lost_logins, refused_login, unsaved_logins
 from remedis.toolkit.config.neighbours import shared_data_file
 from remedis.toolkit.config.restart_command import unit_of
+from remedis.toolkit.groups.comeback import obstacles_to_comeback
 from remedis.toolkit.groups.persistence import config_files, has_its_role_saved, role_obstacle
 from remedis.toolkit.groups.picture import Group
 from remedis.toolkit.groups.planner import Roles, replicas_of
@@ -37,10 +37,6 @@ from remedis.toolkit.groups.settings import (
 from remedis.toolkit.groups.successor import commands_in_use, gives_stale_reads, library_count, users_from
 from remedis.toolkit.keys.headroom import MOST_GROWTH, Memory
 
-# With another value of these, the server would not come back as the same member at the same place.
-_PLACE = {"port": "6379", "tls-port": "0", "cluster-enabled": "no", "cluster-config-file": "nodes.conf"}
-# In `bind`, these stand for every address.
-_WILDCARDS = {"*", "0.0.0.0", "::*", "::"}
 # These are renamed away in order to stop the clients that send them.
 _RENAMED_ON_PURPOSE = ("flushall", "flushdb", "keys")
 # A server writes these to its AOF and its replicas by itself: when keys expire, or in the place of other commands.
@@ -159,9 +155,7 @@ def _check_files(
     server = member.server
     has_the_only_copy = not primary and _holds_data(member)
     harms = [harm.text for harm in harms_at_start(files, server, has_the_only_copy=has_the_only_copy)]
-    harms += [f"it would not start: {fault}" for fault in refused_lines(files, server)]
-    harms += _changes_at_restart(files, member)
-    harms += _lost_address(files, member)
+    harms += obstacles_to_comeback(files, member)
     harms += _lost_commands(files, member, primary)
     if not primary and not has_its_role_saved(context, member):
         harms += [harm.text for harm in return_as_replica(files)]
@@ -179,6 +173,8 @@ def _check_files(
         raise Failure(f"{member.name} is not restarted with its files as they are: {harms[0]}")
     _require_lasting_logins(files, member, primary, upgrade)
     yield from _check_settings(context, files, member)
+    if has_the_only_copy:
+        yield from check_growth(context, files, member)
 
 
 def _unknown_folder(files: ConfigFiles, member: Member) -> str | None:
@@ -193,33 +189,6 @@ def _unknown_folder(files: ConfigFiles, member: Member) -> str | None:
         "its files name no absolute `dir`, so where it looks for its data may depend on its restart command. Run "
         f"`remedis harden --only --set {now}` first"
     )
-
-
-def _changes_at_restart(files: ConfigFiles, member: Member) -> Iterator[str]:
-    """Yield a sentence for each port or cluster setting that would have another value after a restart."""
-    settings = read_settings(member)
-    for name, default in _PLACE.items():
-        # A command line that cannot be read may well name it.
-        value = files.at_start(name) or (default if files.arguments else None)
-        if value and name in settings and not same(name, value, settings[name]):
-            yield f"it has `{name} {settings[name]}`, and would come back with `{name} {value}`"
-
-
-def _lost_address(files: ConfigFiles, member: Member) -> Iterator[str]:
-    """Yield a complaint if the saved `bind` leaves out the address at which remedis reaches the server."""
-    live, saved = read_settings(member).get("bind"), files.at_start("bind")
-    if live is None or not saved:
-        return
-    now, then = ({word.removeprefix("-") for word in value.split()} for value in (live or DEFAULTS["bind"], saved))
-    if now <= then:
-        return
-    found = re.search(rb" laddr=\[?([^\s\]]+)\]?:\d+ ", member.server.attempt("CLIENT", "INFO") or b"")
-    address = found[1].decode(errors="replace") if found else "an address that it does not show"
-    if not then & {address, *(each for each in _WILDCARDS if (":" in each) == (":" in address))}:
-        yield (
-            f"it is reached at {address}, and would come back with `bind {saved}`. To move it, add the new address "
-            "live with `remedis harden`, and point the inventory and the clients there first"
-        )
 
 
 def _lost_commands(files: ConfigFiles, member: Member, primary: Member | None) -> Iterator[str]:

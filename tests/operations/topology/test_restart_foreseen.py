@@ -1,0 +1,77 @@
+"""What `harden --at-restart` leaves in a file, `restart` takes, and the server starts with."""
+
+import pytest
+
+from tests.support.fleets import Fleet, Supervisor
+from tests.support.servers import client
+
+LONG_SOCKET = "/tmp/" + "s" * 120
+
+
+def at_restart(fleet, setting):
+    return fleet.run("harden", "--only", "--at-restart", "--set", setting)
+
+
+def refusal(fleet, setting):
+    """Return what `harden --at-restart` says, once it is seen to have left the file alone."""
+    before = fleet.servers[0].config_file.read_text()
+    outcome = at_restart(fleet, setting)
+    assert outcome.code == 1, outcome.text
+    assert fleet.servers[0].config_file.read_text() == before
+    return outcome.result["message"]
+
+
+@pytest.mark.parametrize(
+    ("setting", "said"),
+    [
+        ("port=1999", "would come back with `port 1999`"),
+        ("requirepass=another", "would lose a password of the user default"),
+        ("cluster-enabled=yes", "would come back with `cluster-enabled yes`"),
+        ("tls-port=1999", "without --at-restart"),
+        ("bind=127.0.0.2", "is reached at"),
+        ("logfile=no-such-folder/server.log", "absolute path"),
+        pytest.param(f"unixsocket={LONG_SOCKET}", "at most 107 bytes", id="long unixsocket"),
+        ("locale-collate=xx_XX.none", "without --at-restart"),
+    ],
+)
+def test_a_value_that_would_stop_the_restart_stays_out_of_the_file(sandbox, setting, said):
+    fleet = Fleet(sandbox, "plain", 0)
+    if not client(fleet.servers[0]).config_get(name := setting.partition("=")[0]):
+        pytest.skip(f"needs {name}")
+    assert said in refusal(fleet, setting)
+
+
+def test_an_empty_acl_file_is_not_left_for_the_restart(sandbox, tmp_path):
+    (tmp_path / "users.acl").touch()
+    assert "would lose a password" in refusal(Fleet(sandbox, "plain", 0), f"aclfile={tmp_path}/users.acl")
+
+
+def test_an_acl_file_that_has_the_users_can_be_added_and_not_taken_away(sandbox, tmp_path):
+    fleet = Fleet(sandbox, "plain", 0)
+    users = f"user default on >{sandbox.password} ~* &* +@all\nuser app on >app-Pw ~* +get\n"
+    (tmp_path / "users.acl").write_text(users)
+    assert at_restart(fleet, f"aclfile={tmp_path}/users.acl").code == 0
+    with Supervisor(fleet.servers):
+        assert fleet.run("restart").code == 0
+        assert "would lose the user app" in refusal(fleet, "aclfile=")
+
+
+def test_an_acl_file_is_not_put_beside_user_lines(sandbox, tmp_path):
+    fleet = Fleet(sandbox, "plain", 0, ["user app off"])
+    (tmp_path / "users.acl").write_text(f"user default on >{sandbox.password} ~* &* +@all\n")
+    assert "beside an aclfile" in refusal(fleet, f"aclfile={tmp_path}/users.acl")
+
+
+@pytest.mark.any_server
+def test_an_obstacle_that_was_there_before_does_not_refuse_another_setting(sandbox):
+    fleet = Fleet(sandbox, "plain", 0)
+    fleet.servers[0].call("ACL", "SETUSER", "unsaved", "on", ">pw")
+    assert at_restart(fleet, "databases=32").code == 0
+
+
+def test_the_name_of_an_aof_is_not_advised_to_be_changed_live(sandbox):
+    fleet = Fleet(sandbox, "plain", 0, ["appendonly yes"])
+    if not client(fleet.servers[0]).config_get("appendfilename"):
+        pytest.skip("needs appendfilename")
+    client(fleet.servers[0]).set("a", 1)
+    assert "Change that while the server is a replica" in refusal(fleet, "appendfilename=other.aof")
