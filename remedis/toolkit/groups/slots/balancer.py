@@ -135,9 +135,10 @@ class Balancer:
             if abandoned := repair.abandoned_slots(self.cluster):
                 message = "start empty on their new owner. Copy the files of a forgotten node before you start it"
                 yield Finding("slots-start-empty", "warning", f"slots {spans(abandoned)}", message)
-            yield from self._steps_for(fixes)
             if self._context.run.check:
+                yield from self._steps_for(fixes)
                 return
+            yield from self._steps_for(repair.without_last_slots(fixes) or fixes)
             yield from await_agreement(self._context)
             suspects = [fix.slot for fix in fixes]
             self.cluster = look(self._context)

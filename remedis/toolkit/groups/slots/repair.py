@@ -203,6 +203,15 @@ def diagnose(cluster: Group, suspects: Collection[int]) -> Generator[Event, None
     ]
 
 
+def without_last_slots(fixes: Sequence[Fix]) -> list[Fix]:
+    """Return the fixes without those that together take all of a node's slots.
+
+    Such a node becomes a replica, which erases any keys that it has in the slots of the other fixes.
+    """
+    leaving = {fix.slot for fix in fixes if fix.source}
+    return [fix for fix in fixes if not (fix.source and leaving.issuperset(fix.source.own.slots))]
+
+
 def _neighbour(cluster: Group, slot: int, believed: Collection[str]) -> Member:
     """Choose the primary that is to own a slot without keys: the one that has the nearest slot.
 
