@@ -72,13 +72,15 @@ def doubt_about(seeds: Sequence[Member]) -> str:
 def untied_warning(seeds: Sequence[Member], primary: str) -> str:
     """Return a warning if other replication groups in the same inventory groups may be parts of this one, or ''.
 
-    It suggests setting redis_replica_of to `primary`.
+    It gives the advice for both sides, since nothing shows whether `primary` or another has the clients.
     """
     if not (untied := seeds[0].untied):
         return ""
     return (
         f"Nothing ties {first_few(untied)} to {primary}, though they are in the same inventory groups. If they are one "
-        f"service, set redis_replica_of={primary} for {untied[0]}, and run `remedis repair`, or it has two primaries"
+        f"service, it must have one primary. To keep {primary}, set redis_replica_of={primary} for {untied[0]}. To "
+        f"keep {untied[0]}, set redis_replica_of={untied[0]} for {primary}. Then run `remedis repair --to` with the "
+        "one that you keep"
     )
 
 

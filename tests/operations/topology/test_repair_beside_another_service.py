@@ -187,7 +187,17 @@ def test_primaries_that_are_listed_together_are_named(sandbox, tmp_path, two_pai
     outcome = repair(sandbox, tmp_path, ours=list(two_pairs))
     assert outcome.code == 0, outcome.text
     assert outcome.text.count("other-primary") == 1
-    assert "set redis_replica_of=other for shop" in outcome.findings["other-primary"]["message"]
+    assert "keep other, set redis_replica_of=other for shop" in outcome.findings["other-primary"]["message"]
+    assert "keep shop, set redis_replica_of=shop for other" in outcome.findings["other-primary"]["message"]
+
+
+@pytest.mark.parametrize(("kept", "given_up"), [(0, 2), (2, 0)])
+def test_the_advice_for_two_halves_keeps_either_one(sandbox, tmp_path, two_pairs, kept, given_up):
+    primary, stray = two_pairs[kept], two_pairs[given_up]
+    stray.variables["redis_replica_of"] = primary.name
+    outcome = repair(sandbox, tmp_path, "--to", primary.name, ours=list(two_pairs))
+    assert outcome.code == 0, outcome.text
+    assert Patient(sandbox, two_pairs).primaries() == [primary]
 
 
 def test_groups_that_the_inventory_states_are_separate_services(sandbox, tmp_path, two_pairs):
