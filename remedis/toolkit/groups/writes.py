@@ -13,6 +13,7 @@ from remedis.framework.context import ApplyContext, PlanContext
 from remedis.framework.events import Event
 from remedis.keyspace.cluster import slot_of
 from remedis.keyspace.members import Member
+from remedis.server.connection import ReadOnlyServer
 from remedis.server.protocol import Command, ErrorReply, pack
 from remedis.toolkit.groups.picture import Group
 from remedis.toolkit.groups.successor import is_stopped_by_a_snapshot
@@ -33,6 +34,12 @@ def failed_write(group: Group, context: PlanContext) -> str | None:
         if isinstance(reply := replies[0], ErrorReply) and reply.code in _REFUSALS:
             return f"{primary.name} refuses writes: {reply}"
     return None
+
+
+def disk_refusal(server: ReadOnlyServer) -> ErrorReply | None:
+    """Return the MISCONF error with which a server that cannot save answers everybody's PING, or None."""
+    (pong,) = server.pipeline([("PING",)], allow=("MISCONF", "NOPERM", "MASTERDOWN", "LOADING"))
+    return pong if isinstance(pong, ErrorReply) and pong.code == "MISCONF" else None
 
 
 def is_paused(context: ApplyContext, replica: Member, primary: Member) -> bool:

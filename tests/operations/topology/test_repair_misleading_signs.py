@@ -4,6 +4,7 @@ import pytest
 
 from remedis.sandbox.broken import await_replicas, watched_group
 from remedis.sandbox.broken_clusters import lose, start_wallet
+from remedis.sandbox.incidents import start_shop
 from remedis.sandbox.servers import wait_until
 from remedis.server.info import as_dict
 from tests.support.repair import Patient
@@ -39,6 +40,47 @@ def test_sentinels_are_told_of_a_replica_that_has_restarted_empty_only_by_choice
     assert "--to shop-b" in outcome.findings["not-repaired"]["message"]
     patient.paste(patient.doctor().findings["stale-sentinels"])
     assert named_port(sentinel) == replica.port
+
+
+def lose_the_primary(sandbox, replicas):
+    """Return a group that has lost its primary and its quorum. The first replica's dump lacks the last write."""
+    primary = start_shop(sandbox)
+    # With priority 0, not even a busy machine sets off a failover.
+    followers = [sandbox.replica(primary, "replica-priority 0", name=f"shop-{letter}") for letter in "bc"[:replicas]]
+    sentinel, *others = sandbox.sentinels(primary, "shop", replicas)
+    for other in others:
+        other.stop()
+    followers[0].call("SAVE")
+    primary.call("SET", "newer", 1)
+    await_replicas(primary, followers)
+    primary.stop()
+    await_silence(sentinel, "MASTER")
+    return Patient(sandbox, [primary, *followers, sentinel, *others])
+
+
+@pytest.mark.any_server
+@pytest.mark.parametrize(("replicas", "cause"), [(1, "stale-sentinels"), (2, "orphan-replica")])
+def test_a_restart_from_an_old_dump_does_not_pass_for_a_promotion(sandbox, tmp_path, monkeypatch, replicas, cause):
+    monkeypatch.chdir(tmp_path)
+    patient = lose_the_primary(sandbox, replicas)
+    restarted, (sentinel,) = patient.servers["shop-b"], patient.sentinels
+    restarted.config_file.write_text(restarted.config_file.read_text().replace("replicaof", "# replicaof"))
+    restarted.restart()
+    outcome = patient.repair("--archive", "saved.ndjson")
+    assert named_port(sentinel) == patient.servers["shop"].port
+    assert "--to shop-b" in outcome.findings["not-repaired"]["message"]
+    patient.paste(patient.doctor().findings[cause])
+    assert named_port(sentinel) == restarted.port
+
+
+@pytest.mark.any_server
+def test_a_promotion_by_hand_is_told_to_the_sentinels_and_saved(sandbox):
+    patient = lose_the_primary(sandbox, 1)
+    promoted = patient.servers["shop-b"]
+    promoted.call("REPLICAOF", "NO", "ONE")
+    patient.repair()
+    assert named_port(patient.sentinels[0]) == promoted.port
+    assert "replicaof" not in promoted.config_file.read_text()
 
 
 def test_a_replica_that_cannot_save_is_not_taken_for_a_wrong_password(sandbox):

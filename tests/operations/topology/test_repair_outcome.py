@@ -7,6 +7,7 @@ from remedis.sandbox.incidents import start_shop
 from remedis.sandbox.servers import HOST, wait_until
 from remedis.server.info import as_dict
 from tests.support.repair import Patient
+from tests.support.servers import client
 
 
 @pytest.fixture(autouse=True)
@@ -70,3 +71,20 @@ def test_it_does_not_wait_for_sentinels_that_are_down(sandbox):
     assert "too few Sentinels" in outcome.result["message"]
     assert "gave up" not in outcome.text
     assert patient.application().dbsize() == 500
+
+
+@pytest.mark.slow
+@pytest.mark.any_server
+def test_a_hand_over_that_the_sentinels_have_missed_is_finished(sandbox):
+    (old, new), sentinels = watched_group(sandbox)
+    for sentinel in sentinels:  # so that they do not notice by themselves
+        sentinel.call("SENTINEL", "SET", "shop", "down-after-milliseconds", 600_000)
+    application = client(old).client()
+    connection = application.client_id()
+    old.call("FAILOVER", "TO", HOST, new.port)
+    wait_until(lambda: old.client.info("replication").get("master_link_status") == "up", "the roles are swapped", 60)
+    outcome = Patient(sandbox, [old, new, *sentinels]).repair()
+    assert outcome.code == 0, outcome.text
+    assert f"replicaof {HOST} {new.port}" in old.config_file.read_text()
+    assert "replicaof" not in new.config_file.read_text()
+    assert not client(old).client_list(client_id=[str(connection)])

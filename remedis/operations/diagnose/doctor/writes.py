@@ -8,7 +8,7 @@ from remedis.framework.events import Event
 from remedis.operations.diagnose.doctor.check import CheckContext
 from remedis.operations.diagnose.doctor.memory import raise_limit
 from remedis.server.info import parse_fields
-from remedis.server.protocol import ErrorReply
+from remedis.toolkit.groups.writes import disk_refusal
 
 _CODE = "writes-refused"
 _REFUSALS = {
@@ -32,11 +32,10 @@ def _disk(check: CheckContext) -> Iterator[Finding]:
     """Yield a finding if the last AOF write or snapshot failed, or the server answers MISCONF."""
     server = check.server
     info = check.server.info("persistence")
-    (pong,) = server.pipeline([("PING",)], allow=("MISCONF", "NOPERM", "MASTERDOWN"))
-    refuses = isinstance(pong, ErrorReply) and pong.code == "MISCONF"
+    refusal = disk_refusal(server)
     if info.get("aof_last_write_status") == "err":
         message = "it cannot write its AOF. Free space on that disk, and it takes writes again by itself"
-        yield Finding(_CODE if refuses else "save-failing", "critical", "disk", message)
+        yield Finding(_CODE if refusal else "save-failing", "critical", "disk", message)
     elif info.get("rdb_last_bgsave_status") == "err":
         folder = server.setting("dir")
         cause = (
@@ -44,7 +43,7 @@ def _disk(check: CheckContext) -> Iterator[Finding]:
             if not folder and server.setting("save") is not None
             else f"look at the space and the rights in {folder or 'its folder'}"
         )
-        if refuses:
+        if refusal:
             message = (
                 f"it refuses all writes, since its last snapshot failed: {cause}. The remedy lets it take "
                 "them, with no "
@@ -57,8 +56,8 @@ def _disk(check: CheckContext) -> Iterator[Finding]:
             if server.setting("stop-writes-on-bgsave-error") == "no":
                 message += ". Once it saves again, see whether stop-writes-on-bgsave-error is to stay off"
             yield Finding("save-failing", "warning", "disk", message)
-    elif refuses:
-        yield Finding(_CODE, "critical", "disk", f"it answers: {pong}")
+    elif refusal:
+        yield Finding(_CODE, "critical", "disk", f"it answers: {refusal}")
 
 
 def _memory(check: CheckContext) -> Iterator[Finding]:

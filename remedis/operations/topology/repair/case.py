@@ -10,6 +10,8 @@ from remedis.toolkit.groups.causes import Cause
 from remedis.toolkit.groups.picture import Group
 from remedis.toolkit.groups.planner import Role
 
+UNSAVED_ROLE = "unsaved-role"  # a record on a server, from before its role changes until its file has the new one
+
 
 @dataclass
 class Case:

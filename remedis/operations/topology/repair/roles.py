@@ -15,7 +15,7 @@ from remedis.framework.events import Effect, Event, Tally
 from remedis.framework.operation import PlanAgain
 from remedis.framework.steps import Action, Actions
 from remedis.keyspace.members import Member
-from remedis.operations.topology.repair.case import Case
+from remedis.operations.topology.repair.case import UNSAVED_ROLE, Case
 from remedis.operations.topology.repair.fitness import check_promotion, drawbacks_of
 from remedis.operations.topology.repair.full_sync import check_sync_from
 from remedis.operations.topology.repair.sentinels import name_primary
@@ -35,7 +35,6 @@ from remedis.toolkit.groups.roster import parking_addresses, untied_warning
 from remedis.toolkit.groups.successor import libraries_lacking, refusal_of_writes, require_databases
 from remedis.toolkit.groups.survey import look
 
-_UNSAVED_ROLE = "unsaved-role"  # a record on a server, from before its role changes until its file has the new one
 _DETACHED = "takes no writes"
 # A detached server follows port 0 of its own loopback. Sentinel repoints a replica whose wrong primary has stood still
 # for a while, which would erase its data. So the spelling changes while it is read.
@@ -75,7 +74,7 @@ def one_primary(cause: Cause, case: Case) -> Actions:
 
 def unsaved_roles(case: Case) -> Actions:
     """Yield the step that writes to the config files the roles which this run or an unfinished one has changed."""
-    if names := [each.name for each in case.group.live if case.context.records.get(each.server, _UNSAVED_ROLE)]:
+    if names := [each.name for each in case.group.live if case.context.records.get(each.server, UNSAVED_ROLE)]:
         yield Tally(unsaved_roles=len(names))
         yield _SaveRoles(names).as_step()
 
@@ -103,7 +102,7 @@ def _require_allowed(case: Case, primary: str, plan: Sequence[Mending]) -> None:
     """
     group, lacking = case.group, []
     if not case.to and planner.TakeOver(primary) in plan and (warning := untied_warning(case.context.members, primary)):
-        lacking.append(f"{warning}. If they are not, add --to {primary}")
+        lacking.append(f"{warning}. If they are two services, add --to {primary}")
     # Where --accept-loss is due anyway, it is asked for below, and covers the replicas that are only behind.
     accept_loss = case.accept_loss or may_lose_writes(group, plan)
     if not case.archive and (saved := copies_to_save(group, case.roles, plan, accept_loss=accept_loss)):
@@ -226,7 +225,7 @@ class _ChangeRole(Action):
         """Note that the server's role is unsaved, and then change it."""
         group = look(context)
         member = group.member(self.planned.name)
-        context.records.put(member.server, _UNSAVED_ROLE, True)
+        context.records.put(member.server, UNSAVED_ROLE, True)
         self._change(context, group, member)
         yield from self._after_change(context, group, member)
         yield from self.effects()
@@ -296,7 +295,7 @@ class _Rejoin(_ChangeRole):
         (primary,) = group.primaries
         context.records.put(primary.server, CHOSEN_PRIMARY, True)
         if may_restart_as_replica(context, primary):  # someone may have promoted it by hand
-            context.records.put(primary.server, _UNSAVED_ROLE, True)
+            context.records.put(primary.server, UNSAVED_ROLE, True)
         follow(context, group, member, primary)
 
     def _after_change(self, context: ApplyContext, group: Group, member: Member) -> list[Finding]:
@@ -388,4 +387,4 @@ class _SaveRoles(Action):
             if member.is_primary and member.server.about.get("config_file") and not member.host.file_access:
                 message = "its files cannot be read. A replicaof in an included file, or on its command line, stays"
                 yield Finding("not-checked", "info", member.name, message)
-            context.records.remove(member.server, _UNSAVED_ROLE)
+            context.records.remove(member.server, UNSAVED_ROLE)

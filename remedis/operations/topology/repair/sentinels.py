@@ -14,19 +14,15 @@ from remedis.framework.operation import PlanAgain
 from remedis.framework.steps import Action, Actions
 from remedis.inventory.host import is_port
 from remedis.keyspace.members import address_in
-from remedis.operations.topology.repair.case import Case
+from remedis.operations.topology.repair.case import UNSAVED_ROLE, Case
 from remedis.server.protocol import Command
 from remedis.toolkit.config.logins import DEFAULT_USER, live_users, refused_login
 from remedis.toolkit.groups.addresses import address_for
 from remedis.toolkit.groups.causes import Cause
-from remedis.toolkit.groups.causes.sentinels import (
-    Blindness,
-    doubtful_successor,
-    is_refused,
-    renamed_commands,
-    retired_in,
-)
-from remedis.toolkit.groups.persistence import saved_sentinel_lines
+from remedis.toolkit.groups.causes.roles import doubtful_successor
+from remedis.toolkit.groups.causes.sentinels import Blindness, is_refused, renamed_commands, retired_in
+from remedis.toolkit.groups.handover import send_clients_away
+from remedis.toolkit.groups.persistence import may_restart_as_replica, saved_sentinel_lines
 from remedis.toolkit.groups.picture import Group
 from remedis.toolkit.groups.sentinels import HELLO_CHANNEL, Sentinel, is_down
 from remedis.toolkit.groups.survey import GaveUp, look, wait_for
@@ -63,8 +59,6 @@ def refresh(cause: Cause, case: Case) -> Actions:
         raise Failure(cause.evidence)
     group = case.group
     primary = next(name for name, role in case.roles.items() if role.holding and not role.primary)
-    if primary not in (case.to, case.named_primary) and (doubt := doubtful_successor(group, group.member(primary))):
-        raise Failure(doubt)
     yield from (action.as_step() for action in name_primary(case, primary))
     for sentinel in group.live_sentinels:
         if retired := retired_in(sentinel, group, case.context):
@@ -75,12 +69,14 @@ def name_primary(case: Case, primary: str) -> list[Action]:
     """Return a list with the step that tells every Sentinel of this primary, and note that in `case`.
 
     The list is empty if they all name it already, or an earlier cure has planned that step.
-    Raise Failure if no Sentinel knows the server and --to is not given.
+    Without --to, raise Failure if no Sentinel knows the server, or if it may lack the data of the one that they name.
     """
     group = case.group
     believed = {group.believed_primary(sentinel) for sentinel in group.live_sentinels} - {primary}
     if not believed or case.named_primary == primary:
         return []
+    if primary != case.to and (doubt := doubtful_successor(group, group.member(primary))):
+        raise Failure(doubt)
     if not (case.to or group.is_watched(primary)):
         raise Failure(f"no Sentinel knows {primary}. If it is their group's primary, confirm that with --to {primary}")
     case.named_primary = primary
@@ -228,11 +224,19 @@ class _NamePrimary(Action):
         return [f"Sentinel names {self.primary}".encode()]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
-        """Publish the hello message to each live Sentinel. Raise PlanAgain if another server is a primary now."""
+        """Publish the hello message to each live Sentinel. Raise PlanAgain if another server is a primary now.
+
+        Unlike a failover of their own, this has no server save its role or drop its clients. So we see to that.
+        """
         group = look(context)
         primary, sentinels = group.member(self.primary), group.live_sentinels
         if rival := next((each for each in group.primaries if each is not primary), None):
             raise PlanAgain(f"{rival.name} has become a primary")
+        if primary.is_primary and may_restart_as_replica(context, primary):
+            context.records.put(primary.server, UNSAVED_ROLE, True)
+        former = next((each for each in group.replicas_of(primary) if each.name == group.named_primary), None)
+        if former:
+            context.records.put(former.server, UNSAVED_ROLE, True)
         host, port = address_for(primary.server, primary, group)
         epoch = max(int(each.primary["config-epoch"]) for each in sentinels) + 1
         peers = [(*address_in(entry), entry["runid"].decode()) for each in sentinels for entry in each.others]
@@ -245,6 +249,8 @@ class _NamePrimary(Action):
             commands += [("SENTINEL", "RESET", sentinel.service)] * (sender is _NOBODY)
             context.writable(sentinel.server).pipeline(commands)
         yield from self.effects()
+        if former:
+            yield from send_clients_away(context, former)
 
 
 @dataclass

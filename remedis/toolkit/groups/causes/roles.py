@@ -155,6 +155,25 @@ def hidden_server(group: Group) -> str | None:
     return None
 
 
+def doubtful_successor(group: Group, primary: Member) -> str | None:
+    """Return a message that asks for --to, if the Sentinels name a server that is down and `primary` may lack its data.
+
+    A replica that restarts without its replicaof line is such a primary.
+    """
+    named = group.members.get(group.named_primary or "")
+    if not (named and named in group.absent and primary.is_primary):
+        return None
+    # From Redis 7.0 a dump brings its replication id back, as if the server had been promoted. But it has then
+    # received nothing from a primary since its start.
+    if primary.keys and primary.histories[1:] and primary.info.get("total_net_repl_input_bytes") != "0":
+        return None
+    return (
+        f"{primary.name} has {count(primary.keys, 'key')}, and may have restarted without the data of {named.name}. "
+        f"Once the Sentinels name it, they erase that data when {named.name} returns. Bring {named.name} back, or "
+        f"copy its files and give --to {primary.name}"
+    )
+
+
 def may_lose_writes(group: Group, plan: Sequence[Mending]) -> bool:
     """Return whether the plan puts a replica, or a former one, in the place of a server whose data cannot be read."""
     if plan and group.absent and _have_left_one_primary(group):
@@ -226,6 +245,9 @@ def _cause(code: str, host: str, evidence: str, group: Group, context: PlanConte
     if not evident_primary(roles, group.named_primary):
         flags["to"] = primary
         evidence += CHOOSE
+    elif doubt := doubtful_successor(group, group.member(primary)):
+        flags["to"] = primary
+        evidence += f". {doubt}"
     elif not group.is_watched(primary):
         flags["to"] = primary
     with suppress(UnsafeChange):  # `repair` says why

@@ -9,12 +9,12 @@ from remedis.core.text import count, first_few
 from remedis.framework.context import PlanContext
 from remedis.inventory.host import is_port
 from remedis.keyspace.members import Member, address_in
-from remedis.server.protocol import ErrorReply
 from remedis.toolkit.groups.causes.cause import Cause
-from remedis.toolkit.groups.causes.roles import hidden_server
+from remedis.toolkit.groups.causes.roles import doubtful_successor, hidden_server
 from remedis.toolkit.groups.persistence import config_files, saved_sentinel_lines
 from remedis.toolkit.groups.picture import Group
 from remedis.toolkit.groups.sentinels import Entry, Sentinel, is_down
+from remedis.toolkit.groups.writes import disk_refusal
 
 _NEWS = 5.0  # seconds; Sentinels greet each other every two
 _NEXT_PING = 1.5  # seconds
@@ -38,7 +38,7 @@ def sentinel_blind(group: Group, context: PlanContext) -> Iterator[Cause]:
     for sentinel in group.live_sentinels:
         known = group.known_to(sentinel)
         for name, entry in ((member.name, known[member.name]) for member in group.live if member.name in known):
-            if (is_refused(entry) or is_down(entry)) and _cannot_save(group.members[name]):
+            if (is_refused(entry) or is_down(entry)) and disk_refusal(group.members[name].server):
                 continue
             if is_refused(entry):
                 found.refused.setdefault(sentinel.name, []).append(name)
@@ -89,27 +89,6 @@ def stale_sentinels(group: Group, context: PlanContext) -> Iterator[Cause]:
             severity="critical" if mistaken or live < needed else "warning",
             may_pass=_NEWS if mistaken else 0,
         )
-
-
-def doubtful_successor(group: Group, primary: Member) -> str | None:
-    """Return a message that asks for --to, if the Sentinels name a server that is down and `primary` may lack its data.
-
-    A replica that restarts without its replicaof line is such a primary.
-    """
-    named = group.members.get(group.named_primary or "")
-    if not named or named not in group.absent or (primary.keys and primary.histories[1:]):
-        return None
-    return (
-        f"{primary.name} has {count(primary.keys, 'key')}, and may have restarted without the data of {named.name}. "
-        f"Once the Sentinels name it, they erase that data when {named.name} returns. Bring {named.name} back, or "
-        f"copy its files and give --to {primary.name}"
-    )
-
-
-def _cannot_save(member: Member) -> bool:
-    """Return whether a server answers everybody's PING with MISCONF, whatever their login."""
-    (pong,) = member.server.pipeline([("PING",)], allow=("MISCONF", "NOPERM", "MASTERDOWN", "LOADING"))
-    return isinstance(pong, ErrorReply) and pong.code == "MISCONF"
 
 
 def is_refused(entry: Entry) -> bool:
