@@ -18,6 +18,11 @@ _WILDCARDS = {"*", "0.0.0.0", "::*", "::"}
 def obstacles_to_comeback(files: ConfigFiles, member: Member) -> Iterator[str]:
     """Yield a sentence for each way in which a server would not start from these files, or not where it is now."""
     yield from (f"it would not start: {fault}" for fault in refused_lines(files, member.server))
+    yield from moves_at_restart(files, member)
+
+
+def moves_at_restart(files: ConfigFiles, member: Member) -> Iterator[str]:
+    """Yield a sentence for each way in which a server would come back from these files at another place."""
     yield from _changes_at_restart(files, member)
     yield from _lost_address(files, member)
 

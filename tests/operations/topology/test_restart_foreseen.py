@@ -1,4 +1,4 @@
-"""What `harden --at-restart` leaves in a file, `restart` takes, and the server starts with."""
+"""The server starts with what `harden --at-restart` leaves in a file, and what `restart` refuses is foretold."""
 
 import pytest
 
@@ -24,11 +24,8 @@ def refusal(fleet, setting):
 @pytest.mark.parametrize(
     ("setting", "said"),
     [
-        ("port=1999", "would come back with `port 1999`"),
         ("requirepass=another", "would lose a password of the user default"),
-        ("cluster-enabled=yes", "would come back with `cluster-enabled yes`"),
         ("tls-port=1999", "without --at-restart"),
-        ("bind=127.0.0.2", "is reached at"),
         ("logfile=no-such-folder/server.log", "absolute path"),
         pytest.param(f"unixsocket={LONG_SOCKET}", "at most 107 bytes", id="long unixsocket"),
         ("locale-collate=xx_XX.none", "without --at-restart"),
@@ -39,6 +36,20 @@ def test_a_value_that_would_stop_the_restart_stays_out_of_the_file(sandbox, sett
     if not client(fleet.servers[0]).config_get(name := setting.partition("=")[0]):
         pytest.skip(f"needs {name}")
     assert said in refusal(fleet, setting)
+
+
+@pytest.mark.parametrize(
+    ("setting", "said"),
+    [
+        ("port=1999", "would come back with `port 1999`"),
+        ("cluster-enabled=yes", "would come back with `cluster-enabled yes`"),
+        ("bind=127.0.0.2", "is reached at"),
+    ],
+)
+def test_a_new_place_is_written_with_a_warning(sandbox, setting, said):
+    outcome = at_restart(Fleet(sandbox, "plain", 0), setting)
+    assert outcome.code == 0, outcome.text
+    assert said in outcome.findings["moves-at-restart"]["message"]
 
 
 def test_an_empty_acl_file_is_not_left_for_the_restart(sandbox, tmp_path):

@@ -13,7 +13,7 @@ from remedis.toolkit.config.files import ConfigFiles
 from remedis.toolkit.config.goals import Goal
 from remedis.toolkit.config.loading import WITH_SIDE_EFFECTS, missing_path
 from remedis.toolkit.config.logins import unsaved_logins
-from remedis.toolkit.groups.comeback import obstacles_to_comeback
+from remedis.toolkit.groups.comeback import moves_at_restart, obstacles_to_comeback
 
 # A server's program reads any value of these, and tries it only later in its start. CONFIG SET tries it at once.
 _TRIED_LATE = ("tls-", "locale-collate")
@@ -56,8 +56,11 @@ def plan_at_restart(
         yield awaits_restart(context, goal.name, live[goal.name], goal.value)
 
 
-def require_comeback(context: PlanContext, goals: Sequence[Goal]) -> None:
-    """Raise Failure if `restart` would refuse the files with these goals in them, for a reason that is new."""
+def check_comeback(context: PlanContext, goals: Sequence[Goal]) -> Iterator[Finding]:
+    """Raise Failure if these goals, once in the files, would stop the server's start or lose a login.
+
+    Yield a warning if it would come back at another place. That can be meant, but `restart` refuses it.
+    """
     server = context.server
     # Without CONFIG there are only the baseline's settings, and nothing to compare the files with.
     if not (goals and server.config("port")):
@@ -69,7 +72,8 @@ def require_comeback(context: PlanContext, goals: Sequence[Goal]) -> None:
     member = replace(context.members[0], connection=server)
     try:
         known = set(obstacles_to_comeback(now, member))
-        obstacles = [each for each in obstacles_to_comeback(then, member) if each not in known]
+        moves = [each for each in moves_at_restart(then, member) if each not in known]
+        obstacles = [each for each in obstacles_to_comeback(then, member) if each not in {*known, *moves}]
         if then.users_at_start() != now.users_at_start():
             unsaved = unsaved_logins(server, context.host.name, now.users_at_start())
             lost = unsaved_logins(server, context.host.name, then.users_at_start())
@@ -79,6 +83,9 @@ def require_comeback(context: PlanContext, goals: Sequence[Goal]) -> None:
         obstacles = [str(error)]
     if obstacles:
         raise Failure(f"`restart` would refuse the new file: {obstacles[0]}. Nothing was changed.")
+    if moves:
+        message = f"{moves[0]}. `restart` refuses that, so move its clients and restart it by hand"
+        yield Finding("moves-at-restart", "warning", context.host.name, message)
 
 
 def _can_move_its_data_live(context: PlanContext, name: str) -> bool:
