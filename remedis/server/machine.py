@@ -120,6 +120,18 @@ class ReadOnlyMachine:
             return None
         return Objection(quoted[1], said.strip().rpartition("\n")[2])
 
+    def public_key_of(self, path: str) -> bytes | None:
+        """Return the public half of the private key in a file, in DER format, or b'' if the file holds no key.
+
+        The private key stays on its machine. Return None without `openssl`, or if the key is unreadable or encrypted.
+        """
+        script = """
+            [ -r "$1" ] && openssl version >/dev/null 2>&1 && ! grep -q ENCRYPTED -- "$1" || exit 0
+            printf +; openssl pkey -in "$1" -passin pass: -pubout -outform DER 2>/dev/null || true
+        """
+        said = self._shell.run(script, path)
+        return said[1:] if said else None
+
     def lacks(self, path: str) -> bool:
         """Return whether an absolute path surely does not exist. It is False below a folder that we may not enter."""
         script = """

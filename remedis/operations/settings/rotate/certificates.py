@@ -1,27 +1,28 @@
 """`rotate --certificates`: one server loads its TLS files again."""
 
-import ipaddress
-import re
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import closing
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from pathlib import Path
+from itertools import chain
 from typing import TYPE_CHECKING, ClassVar
 
-from remedis.core.errors import CommandError, Failure, FileAccessError, TransientError
+from remedis.core.errors import CommandError, Failure, FileAccessError
 from remedis.core.results import Change, Finding
+from remedis.core.text import first_few
 from remedis.framework.context import ApplyContext, PlanContext
 from remedis.framework.events import Effect, Event, Summary, Tally
 from remedis.framework.steps import Action, Actions
-from remedis.server.certificate import certificates_in, end_of, path_of, served_certificate, tls_port
+from remedis.server.certificate import end_of, path_of, served_certificate, tls_port
+from remedis.server.session import Session
+from remedis.server.trust import fits_a_client, holds, names_in
+from remedis.toolkit.config.tls import TlsFiles, faults_of
+from remedis.toolkit.groups.tls_links import faults_on_links
 
 if TYPE_CHECKING:
     from cryptography.x509 import Certificate
 
 _SETTING = "tls-cert-file"
-# The private key stays on its machine. One with a passphrase is left for the server to check.
-_PUBLIC_KEY = 'openssl pkey -in "$1" -passin pass: -pubout -outform DER 2>/dev/null || true'
 
 
 @dataclass
@@ -54,9 +55,10 @@ class Reload(Action):
             ) from None
         try:
             now = served_certificate(server)
-        except TransientError:
-            raise
-        except Failure as failure:
+            # Under TLS 1.3, a client learns only at its first request that its own certificate is refused.
+            with closing(Session(context.session.network)) as fresh:
+                fresh.connect(server.endpoint).info("server")
+        except Failure as failure:  # a transient one too, since that refusal looks like a lost connection
             raise Failure(
                 f"the server has loaded its files, and now {str(failure).rstrip('.')}. If the files are wrong, put "
                 f"the old ones back, and restart it or send it CONFIG SET {_SETTING} with the same path"
@@ -91,118 +93,49 @@ def plan_reload(context: PlanContext) -> Actions:
     try:
         if not (context.host.file_access and context.machine.runs(server.about)):
             raise FileAccessError("ansible_connection does not lead to its machine")
-        expected = _checked(context, path, served)
+        expected = _checked(context, served)
+        yield from _warnings(path, served, expected)
     except FileAccessError as error:
         yield Finding("files-not-checked", "info", path, f"is not checked before the server loads it: {error}")
     # Also where the certificate is the same, since no connection shows which CAs the server has loaded.
     yield Reload(served, expected).as_step()
 
 
-def _checked(context: PlanContext, path: str, served: "Certificate") -> "Certificate":
-    """Return the certificate in the file. Raise Failure if its dates, its key, its names or its CA make it unfit.
+def _checked(context: PlanContext, served: "Certificate") -> "Certificate":
+    """Return the certificate in the file. Raise Failure if the server's TLS files are unfit.
 
     `served` is the certificate that the server has now, which the new one is to replace.
-    Where the server links to others by TLS, its tls-client-cert-file is checked too.
     """
-    chain = certificates_in(context.machine, path)
-    if fault := next(_faults(context, chain, served), None):
-        raise Failure(f"not loaded, since the certificate in {path} {fault}")
-    if _links_by_tls(context) and (as_client := path_of(context.server, "tls-client-cert-file")):
-        shown = certificates_in(context.machine, as_client)  # the server loads this file too
-        if fault := next(_faults_as_client(context, shown), None):
-            raise Failure(f"not loaded, since the certificate in {as_client} {fault}")
-    return chain[0]
+    files = TlsFiles.read(context.machine, context.server.setting)
+    faults = chain(
+        faults_of(context, files, served),
+        _faults_by_own_settings(files, served),
+        faults_on_links(context, context.server, files),
+    )
+    if fault := next(faults, None):
+        raise Failure(f"not loaded, since {fault}")
+    return files.as_server.certificate
 
 
-def _faults(context: PlanContext, chain: Sequence["Certificate"], served: "Certificate") -> Iterator[str]:
-    """Yield each reason not to load `chain[0]` in place of the certificate `served`: its dates, key, names or CA."""
-    from cryptography import x509
-    from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
-
-    server = context.server
-    new = chain[0]
-    yield from _faults_of_dates(new)
-    if context.host.file_access and (key_file := path_of(server, "tls-key-file")):
-        public_key = context.host.file_access.shell(context.session.network).run(_PUBLIC_KEY, key_file)
-        if public_key not in (b"", new.public_key().public_bytes(Encoding.DER, PublicFormat.SubjectPublicKeyInfo)):
-            yield f"does not belong to the key in {key_file}"
-    if tls := server.endpoint.tls:
-        names = [name for name in tls.server_names if _holds(served, name)]
-        if names and not any(_holds(new, name) for name in names):
-            yield f"lacks the name {names[0]}"
-        if tls.ca and not _is_signed(chain, x509.load_pem_x509_certificates(Path(tls.ca).read_bytes())):
-            yield "is not signed by a CA in redis_tls_ca. Give the new CA to all clients first"
-    if _links_by_tls(context):
-        yield from _faults_for_peers(context, chain, served)
+def _faults_by_own_settings(files: TlsFiles, served: "Certificate") -> Iterator[str]:
+    """Yield each reason why servers that are set up like this one would refuse it. Theirs may be out of reach."""
+    if not files.links_by_tls:
+        return
+    for shown in files.shown:
+        if not files.trusts(shown.chain):
+            yield f"{shown} is not signed by a CA in {files.ca_file}, so the other servers would refuse it"
+    if files.as_client is files.as_server and fits_a_client(served) and not fits_a_client(files.as_client.certificate):
+        yield f"{files.as_client} is for servers only, and the server also shows it as a client of the other servers"
 
 
-def _links_by_tls(context: PlanContext) -> bool:
-    """Return whether the server uses TLS on its links to other servers."""
-    return "yes" in (context.server.setting("tls-replication"), context.server.setting("tls-cluster"))
-
-
-def _faults_of_dates(certificate: "Certificate") -> Iterator[str]:
-    """Yield a reason if the certificate has run out, or is not valid yet."""
-    now = datetime.now(UTC)
-    if certificate.not_valid_after_utc < now:
-        yield f"ran out on {end_of(certificate)}"
-    if certificate.not_valid_before_utc > now:
-        yield f"is not valid before {certificate.not_valid_before_utc:%Y-%m-%d %H:%M} UTC"
-
-
-def _faults_as_client(context: PlanContext, chain: Sequence["Certificate"]) -> Iterator[str]:
-    """Yield each reason why the other servers would refuse the certificate in tls-client-cert-file."""
-    yield from _faults_of_dates(chain[0])
-    yield from _faults_for_peers(context, chain, chain[0])
-
-
-def _faults_for_peers(context: PlanContext, chain: Sequence["Certificate"], served: "Certificate") -> Iterator[str]:
-    """Yield each reason why the other servers would refuse the new certificate."""
-    server = context.server
-    ca_file = None if server.setting("tls-ca-cert-dir") else path_of(server, "tls-ca-cert-file")
-    if ca_file and not _is_signed(chain, certificates_in(context.machine, ca_file)):
-        yield f"is not signed by a CA in {ca_file}, so the other servers would refuse it"
-    if not server.setting("tls-client-cert-file") and _fits_a_client(served) and not _fits_a_client(chain[0]):
-        yield "is for servers only, and the server also shows it as a client of the other servers"
-
-
-def _holds(certificate: "Certificate", name: str) -> bool:
-    """Return whether a certificate is valid for this host name or IP address."""
-    from cryptography import x509
-
-    with suppress(x509.ExtensionNotFound):
-        held = certificate.extensions.get_extension_for_class(x509.SubjectAlternativeName).value
-        with suppress(ValueError):
-            return ipaddress.ip_address(name) in held.get_values_for_type(x509.IPAddress)
-        names = {each.lower() for each in held.get_values_for_type(x509.DNSName)}
-        return bool(names & {name.lower(), re.sub(r"^[^.]+", "*", name.lower())})
-    return any(each.value == name for each in certificate.subject.get_attributes_for_oid(x509.NameOID.COMMON_NAME))
-
-
-def _is_signed(chain: Sequence["Certificate"], authorities: Sequence["Certificate"]) -> bool:
-    """Return whether signatures lead from the first certificate, through any of the others, to an authority."""
-    first, *others = chain
-    if first in authorities or any(_has_signed(authority, first) for authority in authorities):
-        return True
-    signer = next((other for other in others if _has_signed(other, first)), None)
-    return signer is not None and _is_signed([signer, *(other for other in others if other != signer)], authorities)
-
-
-def _has_signed(issuer: "Certificate", certificate: "Certificate") -> bool:
-    """Return whether this issuer has signed the certificate."""
-    from cryptography.exceptions import InvalidSignature
-
-    with suppress(ValueError, TypeError, InvalidSignature):
-        certificate.verify_directly_issued_by(issuer)
-        return True
-    return False
-
-
-def _fits_a_client(certificate: "Certificate") -> bool:
-    """Return whether the certificate's extended key usage, if it has one, allows client authentication."""
-    from cryptography import x509
-
-    with suppress(x509.ExtensionNotFound):
-        uses = certificate.extensions.get_extension_for_class(x509.ExtendedKeyUsage).value
-        return x509.OID_CLIENT_AUTH in uses
-    return True
+def _warnings(path: str, served: "Certificate", new: "Certificate") -> Iterator[Finding]:
+    """Yield a warning for each change that may shut out clients, whose settings remedis cannot see."""
+    if dropped := first_few([name for name in names_in(served) if not holds(new, name)]):
+        message = f"lacks {dropped}, which the certificate in use holds. A client that connects by that will refuse it"
+        yield Finding("names-dropped", "warning", path, message)
+    if new.issuer != served.issuer:
+        message = (
+            f"has another issuer, {new.issuer.rfc4514_string()}. Every client and Sentinel must trust it already. "
+            "A Sentinel reads its CA file only when it starts"
+        )
+        yield Finding("new-issuer", "warning", path, message)

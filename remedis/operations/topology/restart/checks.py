@@ -10,6 +10,7 @@ from remedis.core.units import format_size
 from remedis.framework.context import PlanContext
 from remedis.keyspace.members import Member
 from remedis.operations.topology.restart.growth import check_growth
+from remedis.server.certificate import served_certificate
 from remedis.server.conf import canonical
 from remedis.server.connection import ReadOnlyServer
 from remedis.server.info import Release
@@ -22,6 +23,7 @@ from remedis.toolkit.config.live import read_live
 from remedis.toolkit.config.logins import DEFAULT_USER, User, live_users, lost_logins, refused_login, unsaved_logins
 from remedis.toolkit.config.neighbours import shared_data_file
 from remedis.toolkit.config.restart_command import unit_of
+from remedis.toolkit.config.tls import TlsFiles, faults_of, settings_at_start, uses_tls
 from remedis.toolkit.groups.comeback import obstacles_to_comeback
 from remedis.toolkit.groups.persistence import config_files, has_its_role_saved, role_obstacle
 from remedis.toolkit.groups.picture import Group
@@ -35,6 +37,7 @@ from remedis.toolkit.groups.settings import (
     require_defaults,
 )
 from remedis.toolkit.groups.successor import commands_in_use, gives_stale_reads, library_count, users_from
+from remedis.toolkit.groups.tls_links import faults_on_links
 from remedis.toolkit.keys.headroom import MOST_GROWTH, Memory
 
 # These are renamed away in order to stop the clients that send them.
@@ -169,12 +172,26 @@ def _check_files(
             harms.append(unknown_folder)
         else:
             yield Finding("not-checked", "warning", member.name, unknown_folder)
+    try:
+        harms += [] if harms else _tls_faults(context, files, member)
+    except FileAccessError as error:
+        yield Finding("not-checked", "warning", member.name, f"its TLS files are not checked: {error}")
     if harms:
         raise Failure(f"{member.name} is not restarted with its files as they are: {harms[0]}")
     _require_lasting_logins(files, member, primary, upgrade)
     yield from _check_settings(context, files, member)
     if has_the_only_copy:
         yield from check_growth(context, files, member)
+
+
+def _tls_faults(context: PlanContext, files: ConfigFiles, member: Member) -> list[str]:
+    """Return the reasons why a server would not start with its TLS files, or would be cut off by them."""
+    setting = settings_at_start(files, member.server)
+    if not uses_tls(setting):
+        return []
+    tls = TlsFiles.read(files.machine, setting)
+    served = served_certificate(member.server) if member.host.endpoint.tls else None
+    return [*faults_of(context.on(member.host), tls, served), *faults_on_links(context, member.server, tls)]
 
 
 def _unknown_folder(files: ConfigFiles, member: Member) -> str | None:

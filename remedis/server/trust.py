@@ -1,0 +1,62 @@
+"""What a certificate is good for: its names, its uses, and who has signed it."""
+
+import ipaddress
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from cryptography.x509 import Certificate
+
+
+def holds(certificate: "Certificate", name: str) -> bool:
+    """Return whether a certificate is valid for this host name or IP address."""
+    from cryptography import x509
+
+    with suppress(x509.ExtensionNotFound):
+        held = certificate.extensions.get_extension_for_class(x509.SubjectAlternativeName).value
+        with suppress(ValueError):
+            return ipaddress.ip_address(name) in held.get_values_for_type(x509.IPAddress)
+        names = {each.lower() for each in held.get_values_for_type(x509.DNSName)}
+        return bool(names & {name.lower(), re.sub(r"^[^.]+", "*", name.lower())})
+    return any(each.value == name for each in certificate.subject.get_attributes_for_oid(x509.NameOID.COMMON_NAME))
+
+
+def is_signed(chain: Sequence["Certificate"], authorities: Sequence["Certificate"]) -> bool:
+    """Return whether signatures lead from the first certificate, through any of the others, to an authority."""
+    first, *others = chain
+    if first in authorities or any(_has_signed(authority, first) for authority in authorities):
+        return True
+    signer = next((other for other in others if _has_signed(other, first)), None)
+    return signer is not None and is_signed([signer, *(other for other in others if other != signer)], authorities)
+
+
+def _has_signed(issuer: "Certificate", certificate: "Certificate") -> bool:
+    """Return whether this issuer has signed the certificate."""
+    from cryptography.exceptions import InvalidSignature
+
+    with suppress(ValueError, TypeError, InvalidSignature):
+        certificate.verify_directly_issued_by(issuer)
+        return True
+    return False
+
+
+def fits_a_client(certificate: "Certificate") -> bool:
+    """Return whether the certificate's extended key usage, if it has one, allows client authentication."""
+    from cryptography import x509
+
+    with suppress(x509.ExtensionNotFound):
+        uses = certificate.extensions.get_extension_for_class(x509.ExtendedKeyUsage).value
+        return x509.OID_CLIENT_AUTH in uses
+    return True
+
+
+def names_in(certificate: "Certificate") -> list[str]:
+    """Return the host names and IP addresses among a certificate's alternative names."""
+    from cryptography import x509
+
+    with suppress(x509.ExtensionNotFound):
+        held = certificate.extensions.get_extension_for_class(x509.SubjectAlternativeName).value
+        return [*held.get_values_for_type(x509.DNSName), *map(str, held.get_values_for_type(x509.IPAddress))]
+    return []
