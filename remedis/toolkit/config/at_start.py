@@ -15,7 +15,7 @@ from remedis.toolkit.config.guard import skips_writes_in_its_aof
 from remedis.toolkit.config.logins import DEFAULT_USER
 from remedis.toolkit.config.rights import Rights, Vocabulary
 from remedis.toolkit.config.risks import loaded_modules, startup_faults
-from remedis.toolkit.keys.headroom import Memory
+from remedis.toolkit.keys.headroom import Memory, harm_of_larger_backlog
 
 _ALWAYS = """
     aclfile always-show-logo appenddirname appendfilename cluster-config-file cluster-enabled cluster-port daemonize
@@ -63,7 +63,10 @@ def awaits_restart(context: PlanContext, name: str, live: str, saved: str) -> Fi
 
 
 def harm_at_start(server: ReadOnlyServer, name: str, value: str) -> str | None:
-    """Return how a restart with this appendonly, cluster-enabled, databases or maxmemory would do harm, or None."""
+    """Return how a restart with this value would lose keys, refuse writes or fail to start, or None.
+
+    It knows appendonly, cluster-enabled, databases, maxmemory and repl-backlog-size.
+    """
     if name == "appendonly" and value.lower() == "yes" and server.info("persistence").get("aof_enabled") == "0":
         return (
             "with `appendonly yes` it would load an AOF that it has not written, and come back empty or stale. Turn "
@@ -82,6 +85,9 @@ def harm_at_start(server: ReadOnlyServer, name: str, value: str) -> str | None:
                     f"it holds {format_size(memory.used)}, so with `maxmemory {value}` it would evict keys or "
                     "refuse writes"
                 )
+    if name == "repl-backlog-size" and (replication := server.info("replication")).get("repl_backlog_active") == "1":
+        with suppress(ValueError):
+            return harm_of_larger_backlog(server, parse_size(value.lower()), int(replication["repl_backlog_size"]))
     return None
 
 
@@ -101,7 +107,7 @@ def harms_at_start(files: ConfigFiles, server: ReadOnlyServer, *, has_the_only_c
     """Yield what a restart with the files and the command line as they are would do to the data."""
     if files.main and (fault := next(startup_faults(files.load(), server.release), None)):
         yield Harm(f"it would not start: {fault}")
-    for name in ("appendonly", "maxmemory", "databases"):
+    for name in ("appendonly", "maxmemory", "databases", "repl-backlog-size"):
         if (value := files.at_start(name)) and (harm := harm_at_start(server, name, value)):
             yield Harm(harm, "appendonly=yes" if name == "appendonly" else _keeping(server, name))
     for name, default in DATA_FILES.items() if has_the_only_copy else ():

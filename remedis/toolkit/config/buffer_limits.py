@@ -1,6 +1,7 @@
 """client-output-buffer-limit, in which each class of client is a setting of its own."""
 
 NAME = "client-output-buffer-limit"
+DEFAULT = "normal 0 0 0 replica 256mb 64mb 60 pubsub 32mb 8mb 60"
 
 
 def by_class(value: str) -> dict[str, list[str]]:
@@ -34,6 +35,12 @@ def taken_back(name: str, before: str, asked: str, now: str) -> str:
 def overlap(name: str, one: str, other: str) -> bool:
     """Return whether two values of client-output-buffer-limit share a client class. True for any other setting."""
     return name != NAME or not by_class(one).keys().isdisjoint(by_class(other))
+
+
+def limits_of_applications(value: str) -> list[str]:
+    """Return the hard and the soft limit of normal clients and of subscribers. A class left out has its default."""
+    classes = by_class(f"{DEFAULT} {value}")
+    return [*classes["normal"][1:3], *classes["pubsub"][1:3]]
 
 
 def _joined(classes: dict[str, list[str]]) -> str:

@@ -11,6 +11,7 @@ from remedis.core.results import Finding
 from remedis.core.units import parse_size
 from remedis.keyspace.members import Member
 from remedis.server.conf import canonical
+from remedis.toolkit.config import buffer_limits
 
 Settings = Mapping[str, str]
 
@@ -33,6 +34,8 @@ MUST_MATCH = ("tls-replication", "tls-cluster")
 AT_LEAST = ("proto-max-bulk-len", "client-query-buffer-limit")
 # Clients can notice a difference in these after a failover, but lose no write by it. It gets a warning.
 WARNED_OF = ("appendonly", "notify-keyspace-events", "maxmemory-policy", "cluster-preferred-endpoint-type")
+# A server closes each client that passes one of these. A lower value gets a warning too.
+_CLOSING_LIMITS = (buffer_limits.NAME, "maxmemory-clients", "timeout")
 # These get one only where the primary has them on, and its successor has them off.
 _WARNED_OF_IF_OFF = ("port", "tls-port", "save")
 
@@ -120,6 +123,7 @@ DEFAULTS = {
     **dict.fromkeys(("cluster-announce-bus-port", "cluster-announce-port", "replica-announce-port"), "0"),
     "appendfsync": "everysec",
     "bind": "* -::*",
+    buffer_limits.NAME: buffer_limits.DEFAULT,
     "client-query-buffer-limit": "1gb",
     "cluster-node-timeout": "15000",
     "cluster-preferred-endpoint-type": "ip",
@@ -161,7 +165,7 @@ def may_change_at_start(name: str, live: str, saved: str) -> bool:
     if name in (*AT_LEAST, "cluster-databases", "maxclients", "maxmemory"):
         with suppress(ValueError):
             return (parse_size(saved.lower()) or inf) >= (int(live) or inf)
-    if lowers_an_encoding_limit(name, live, saved):
+    if lowers_an_encoding_limit(name, live, saved) or _closes_clients_sooner(name, live, saved):
         return False
     if name == "save":
         return bool(saved) or not live
@@ -177,6 +181,28 @@ def lowers_an_encoding_limit(name: str, old: str, new: str) -> bool:
     with suppress(ValueError):
         return name in ENCODING_LIMITS and parse_size(new.lower()) < parse_size(old.lower())
     return False
+
+
+def _closes_clients_sooner(name: str, old: str, new: str) -> bool:
+    """Return whether this change of a setting has the server close connections that it would have kept.
+
+    Where a share of maxmemory is set against a size, it cannot tell, and returns True.
+    """
+    if name not in _CLOSING_LIMITS:
+        return False
+    pairs = [(old, new)]
+    if name == buffer_limits.NAME:
+        pairs = list(zip(*map(buffer_limits.limits_of_applications, (old, new)), strict=False))
+    elif old.endswith("%") != new.endswith("%"):
+        return new not in ("0", "0%")
+    with suppress(ValueError):
+        return any(_as_limit(after) < _as_limit(before) for before, after in pairs)
+    return False
+
+
+def _as_limit(value: str) -> float:
+    """Return a size, a number or a percentage as a number. 0 means no limit, and gives infinity."""
+    return parse_size(value.lower().removesuffix("%")) or inf
 
 
 def replicas_needed(settings: Settings) -> int:
@@ -233,12 +259,13 @@ def compare_settings(primary: Member, successor: Member) -> Iterator[Finding]:
 def noticeable_differences(primary: Member, successor: Member) -> Iterator[Finding]:
     """Yield one warning if the successor differs from its primary in settings that clients may notice.
 
-    Those are about ports, TLS, persistence, eviction, keyspace notifications and the cluster's endpoint type.
+    Those are about ports, TLS, persistence, eviction, limits on clients, keyspace notifications and endpoint types.
     """
     ours, theirs = read_settings(primary), read_settings(successor)
     shared = ours.keys() & theirs.keys()
     different = [name for name in WARNED_OF if name in shared and ours[name] != theirs[name]]
     different += [name for name in _WARNED_OF_IF_OFF if name in shared and _is_on(ours, name) > _is_on(theirs, name)]
+    different += [name for name in sorted(shared) if _closes_clients_sooner(name, ours[name], theirs[name])]
     if (
         _is_on(ours, "tls-port")
         and _is_on(theirs, "tls-port")

@@ -26,7 +26,7 @@ from remedis.toolkit.groups.settings import (
     replicas_needed,
     require_as_much,
 )
-from remedis.toolkit.keys.headroom import Memory
+from remedis.toolkit.keys.headroom import Memory, harm_of_larger_backlog
 
 # The record of a replica that may have gaps, from before the restart that clears its count of rejected commands.
 AWAITS_FULL_SYNC = "awaits-full-sync"
@@ -55,6 +55,7 @@ def check_successor(primary: Member, successor: Member, followers: Sequence[Memb
     """
     yield from compare_settings(primary, successor)
     require_room(primary, successor)
+    _require_room_for_backlog(primary, successor)
     require_same_code(primary, successor)
     _require_logins(primary, successor)
     for follower in followers:
@@ -220,6 +221,13 @@ def require_room(primary: Member, replica: Member) -> None:
             "maxmemory, or see whether its hash-max-*, set-max-* and zset-max-* settings are too low"
         )
     require_databases(primary, replica)
+
+
+def _require_room_for_backlog(primary: Member, successor: Member) -> None:
+    """Raise Failure if the successor's replication backlog is larger than the primary's, and would overfill it."""
+    ours, theirs = (int(member.info.get("repl_backlog_size", 0)) for member in (primary, successor))
+    if harm := harm_of_larger_backlog(successor.server, theirs, ours):
+        raise Failure(f"{successor.name} has no room as the primary: {harm}. Give it the value of {primary.name}")
 
 
 def require_databases(primary: Member, replica: Member) -> None:

@@ -68,6 +68,22 @@ class Memory:
             )
 
 
+def harm_of_larger_backlog(server: ReadOnlyServer, size: int, before: int) -> str | None:
+    """Return how a replication backlog of `size` bytes, in place of `before`, would overfill a server, or None.
+
+    The backlog counts against maxmemory as it fills. A growth within the reserve is bearable.
+    """
+    info = server.info("memory")
+    memory = Memory.from_info(info)
+    growth = size - int(info.get("mem_replication_backlog", 0))
+    if not memory.limit or size - before <= memory.reserve or growth <= memory.free:
+        return None
+    return (
+        f"a repl-backlog-size of {format_size(size)} does not fit in the {format_size(memory.free)} left below its "
+        f"maxmemory, so it would {memory.harm}"
+    )
+
+
 def check_backlog(name: str, server: ReadOnlyServer) -> Iterator[Finding]:
     """Raise Failure if the replication backlog that a server makes for its first sync would not fit in maxmemory.
 

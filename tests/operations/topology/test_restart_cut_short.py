@@ -114,3 +114,18 @@ def test_a_killed_restart_of_a_chain_goes_on_where_it_was(sandbox):
         assert outcome.code == 0, outcome.text
         assert supervisor.restarts == ["cache-3", "cache-2", "cache-1"]
         assert client(last).info("replication")["master_port"] == fleet.replica.port
+
+
+def test_a_rerun_fails_if_the_primary_that_lent_its_role_is_a_primary_again(sandbox):
+    fleet = Fleet(sandbox, "plain")
+    with Supervisor(fleet.servers) as supervisor:
+        fail_at_the_primary(fleet, "true", "--recover-for", "5s")
+        fleet.servers[0].call("REPLICAOF", "NO", "ONE")
+        restarts = list(supervisor.restarts)
+        outcome = fleet.run("restart")
+        assert outcome.code == 1
+        assert "there are two primaries" in outcome.text
+        assert supervisor.restarts == restarts
+        for server in fleet.servers:
+            assert fleet.run("failover", "--to", server.name, "--limit", server.name).code == 0
+        assert "there are two primaries" not in fleet.run("restart", "--check").text

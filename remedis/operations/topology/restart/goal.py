@@ -7,7 +7,7 @@ from hashlib import sha256
 from typing import Any, Self
 
 from remedis.core.errors import Failure, TransientError
-from remedis.core.text import is_secret
+from remedis.core.text import first_few, is_secret
 from remedis.framework.context import PlanContext
 from remedis.keyspace.members import Member
 from remedis.server.connection import ReadOnlyServer
@@ -42,7 +42,8 @@ class RestartGoal:
         """Return the goal for the selected servers, keeping what is still valid of an unfinished run's goal."""
         servers = _selected(context, group)
         kept = cls(**earlier) if earlier else cls._released(context, servers)
-        if not earlier and (lent := context.records.get(context.keyspace, LENT_ROLE, _KEPT_FOR)):
+        lent = context.records.get(context.keyspace, LENT_ROLE, _KEPT_FOR)
+        if lent and not earlier:
             kept = replace(kept, **lent)
         for name in servers.keys() & roles.keys() & kept.run_ids.keys():
             if kept.is_restarted(name, servers[name]) and kept._is_outdated(context, group.members[name]):
@@ -61,6 +62,8 @@ class RestartGoal:
         # A failover since then is the operator's last word on who is the primary.
         is_overruled = context.records.get(context.keyspace, CHOSEN_PRIMARY, time.time() - kept.since)
         primary = next((name for name, role in roles.items() if not role.primary), None)
+        if lent and not is_overruled:
+            _require_one_group(context, roles, lent["primary"], lent["regrouped"])
         if not is_overruled:
             goal.since = kept.since
             goal.regrouped = kept.regrouped
@@ -120,6 +123,19 @@ class RestartGoal:
                     goal.since = min(goal.since, record.written)
                     goal.primary = name if was_primary else goal.primary
         return goal
+
+
+def _require_one_group(context: PlanContext, roles: Roles, lender: str, regrouped: list[str]) -> None:
+    """Raise Failure if a primary that has lent its role, and the servers that were its replicas, are apart now."""
+    replicas = [name for name in regrouped if name != lender]
+    if lender in roles and (not replicas or roles.keys() & replicas):
+        return
+    keep = context.command("failover", to=next((name for name, role in roles.items() if not role.primary), lender))
+    raise Failure(
+        f"{lender} handed over in a restart that was cut off, and is now apart from {first_few(replicas)}. "
+        f"If it has restarted since, there are two primaries: run `remedis repair` on both. If they are meant to be "
+        f"apart, run `{keep}`"
+    )
 
 
 def _saved_settings(context: PlanContext, member: Member) -> dict[str, bool] | None:
