@@ -217,4 +217,5 @@ def _locked_ledger(path: Path) -> Iterator[Ledger]:
 
 
 def _digest(text: str) -> str:
+    """Return a text's SHA-256 in hex, which can name a file or go into the ledger without showing a secret."""
     return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()

@@ -129,7 +129,8 @@ class FalseUndefined(StrictUndefined):
 def _lookup(context: Context, plugin: str, term: str, default: str | None = None) -> Any:
     """Return an environment variable for lookup('env'), or a file's text for lookup('file'), decrypted if need be.
 
-    `term` is the variable's name or the file's path. Raise ValueError for any other plug-in.
+    `term` is the variable's name or the file's path. A variable that is unset or empty gives `default`, and without
+    that is undefined. Raise ValueError for any other plug-in.
     """
     match plugin.removeprefix("ansible.builtin."):
         case "env" if is_masked(term):

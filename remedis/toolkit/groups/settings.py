@@ -225,7 +225,10 @@ def read_settings(member: Member) -> Settings:
 
 
 def require_defaults(members: Sequence[Member]) -> None:
-    """Raise Failure if a server has another value for a setting in ONLY_AT_DEFAULT, where that can do harm."""
+    """Raise Failure if a server has another value than the default for a setting in ONLY_AT_DEFAULT.
+
+    replica-read-only does not count on a cluster node, nor replica-ignore-maxmemory without a maxmemory.
+    """
     for member in members:
         settings = read_settings(member)
         for name, (default, harm) in ONLY_AT_DEFAULT.items():

@@ -286,7 +286,10 @@ class ArchivePlan:
         return is_undo or (self._options.replace and newest.deletes)
 
     def _plan_overwrite(self, restore: RestoreContext, entry: ArchivedKey, context: PlanContext) -> _Steps:
-        """Yield the steps that overwrite a key with its archived copy, or a finding if it has changed or expired."""
+        """Yield the steps that overwrite a live key with its archived copy, or a finding if that copy has expired.
+
+        Without --replace, a live key that has changed since remedis wrote it gets a critical finding instead.
+        """
         digest = entry.parts[0].replaced_by if self._options.run else None
         claims = Claims(None if digest is None else {entry.key: [digest]})
         for event in self._sink.plan(KeyInArchive(restore.reader, entry), claims):

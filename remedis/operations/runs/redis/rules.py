@@ -112,7 +112,10 @@ def is_for_each_server(words: Sequence[str]) -> bool:
 
 
 def needs_no_key(words: Sequence[str]) -> bool:
-    """Return whether a command may be sent though it names no key. A module's commands have a dot in their names."""
+    """Return whether a command may be sent though it names no key.
+
+    That holds for a known few, for those with a subcommand, and for a module's, which have a dot in their names.
+    """
     return words[0] in _WITHOUT_KEYS or has_subcommand(words) or "." in words[0]
 
 
