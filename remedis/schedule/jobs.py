@@ -32,6 +32,7 @@ class ScheduledJob:
     seconds: int
     image: str
     system_wide: bool
+    other_files: tuple[str, ...] = ()  # the paths in a pod of the files that flags name
 
     def files(self, format: Format) -> dict[str, str]:
         """Return the text of each file that the scheduler needs, by its name.

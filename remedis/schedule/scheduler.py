@@ -27,6 +27,7 @@ from remedis.runner.observer import Observer
 from remedis.runner.settings import Settings
 from remedis.schedule.installer import Installer
 from remedis.schedule.jobs import VAULT_PASSWORD_IN_POD, Format, ScheduledJob, job_name
+from remedis.schedule.pod_files import PodFiles
 from remedis.server.machine import Machine
 from remedis.server.network import Network
 from remedis.server.session import Session
@@ -175,7 +176,8 @@ class Scheduler:
         user = options.user or (remote and remote.ssh and remote.ssh.user) or getpass.getuser()
         if not re.fullmatch(r"\w[\w.-]*", user):
             raise UsageError(f"--user: {user!r} is not a user's name")
-        flags = self._flags(play)
+        pod_files = PodFiles(options.file) if options.format == "kubernetes" else None
+        flags = self._flags(play, pod_files)
         return ScheduledJob(
             name=job_name(play.name),
             title=play.name,
@@ -186,10 +188,14 @@ class Scheduler:
             seconds=round(flags["max_runtime"]),
             image=options.image,
             system_wide=bool(remote) or os.geteuid() == 0 or not options.install,
+            other_files=tuple(pod_files.sources) if pod_files else (),
         )
 
-    def _flags(self, play: Play) -> dict[str, Any]:
-        """Return the value of each flag of the job's command, by its option's name."""
+    def _flags(self, play: Play, pod_files: PodFiles | None) -> dict[str, Any]:
+        """Return the value of each flag of the job's command, by its option's name.
+
+        For a job in Kubernetes, `pod_files` gives each @FILE its path in the pod.
+        """
         options, settings = self._options, self._settings
         in_pod = options.format == "kubernetes"
         shared = sorted(settings.model_fields_set - {"check", "yes", "ask_vault_pass"})
@@ -201,11 +207,18 @@ class Scheduler:
         if in_pod or settings.state_dir or os.environ.get("REMEDIS_STATE_DIR"):
             flags["state_dir"] = "/state" if in_pod else State(settings.state_dir).folder
         flags |= {"only": play.name, "tags": options.tags, "skip_tags": options.skip_tags}
+        variables = options.var
+        if pod_files:
+            variables = {pod_files.in_pod(name): value for name, value in variables.items()}
+            if flags.get("limit"):
+                flags["limit"] = ",".join(map(pod_files.in_pod, flags["limit"].split(",")))
         flags["var"] = tuple(
             f"{name}={value}" if isinstance(value, str) else json.dumps({name: value})
-            for name, value in options.var.items()
+            for name, value in variables.items()
         )
-        if in_pod and (len(self._book.loader.texts) > 1 or Path(inventory or "none").is_dir()):
+        if pod_files and (
+            len(self._book.loader.texts) > 1 or Path(inventory or "none").is_dir() or pod_files.has_folders
+        ):
             self._observer.warning(
                 "a ConfigMap holds no folders: copy the repository to /config in the image, and drop that volume"
             )

@@ -123,6 +123,39 @@ def test_the_cronjob_cannot_overlap_has_a_cap_and_takes_its_arguments_as_text(sc
     assert "--var=key=$$(HOME): 'x' #" in arguments
 
 
+@pytest.mark.parametrize(
+    ("given", "in_pod"),
+    [("chosen", "/config/chosen"), ("lists/chosen", "/config/lists/chosen"), ("../chosen", "/config/chosen")],
+)
+def test_the_cronjob_names_a_file_of_hosts_by_its_path_in_the_pod(schedule, book, out, given, in_pod):
+    (book.parent / "lists").mkdir()
+    (book.parent / given).write_text("cache\n")
+    outcome = schedule("--format", "kubernetes", "--limit", f"@{given},&cache")
+    assert outcome.code == 0, outcome.text
+    assert f"--limit=@{in_pod},&cache" in pod_command(out / "remedis-nightly-trim.yaml")
+    assert f"#   the file {in_pod} in the pod" in (out / "remedis-nightly-trim.yaml").read_text()
+
+
+def test_the_cronjob_names_a_file_of_variables_by_its_path_in_the_pod(schedule, book, out):
+    (book.parent / "night.yml").write_text("key: events\n")
+    schedule("--format", "kubernetes", "--var", "@night.yml")
+    assert "--var=@/config/night.yml=" in pod_command(out / "remedis-nightly-trim.yaml")
+
+
+def test_the_cronjob_keeps_an_absolute_path(schedule, book, out):
+    (chosen := book.parent / "chosen").write_text("cache\n")
+    schedule("--format", "kubernetes", "--limit", f"@{chosen}")
+    assert f"--limit=@{chosen}" in pod_command(out / "remedis-nightly-trim.yaml")
+
+
+def test_two_files_that_would_have_one_path_in_the_pod_are_refused(schedule, book):
+    for name in ("chosen", "../chosen"):
+        (book.parent / name).write_text("cache\n")
+    outcome = schedule("--format", "kubernetes", "--limit", "@chosen,@../chosen")
+    assert outcome.code == 2, outcome.text
+    assert "would both be /config/chosen" in outcome.text
+
+
 def pod_command(path):
     container = YAML(typ="safe").load(path)["spec"]["jobTemplate"]["spec"]["template"]["spec"]["containers"][0]
     assert not any("$(" in word or "$$" in word for word in container["command"])  # Kubernetes would change these
