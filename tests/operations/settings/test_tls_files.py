@@ -1,9 +1,11 @@
 """TLS files that would cut a server off: `rotate --certificates` and `restart` leave them unloaded."""
 
 import shutil
+from itertools import permutations
 
 import pytest
 
+from remedis.keyspace.cluster import SLOTS, read_nodes
 from remedis.sandbox.certificates import PracticeAuthority
 from remedis.sandbox.servers import wait_until
 from tests.support.cli import remedis
@@ -54,6 +56,23 @@ class Pki:
         replica = self.server("b", "tls-replication yes", f"replicaof 127.0.0.1 {primary.tls_port}")
         wait_until(lambda: client(replica).info("replication")["master_link_status"] == "up", "the replica is linked")
         return [primary, replica]
+
+    def cluster(self):
+        """Three primaries that speak TLS on their bus alone. The timeout is too long for one to be seen as failing."""
+        lines = ["cluster-enabled yes", "tls-cluster yes", "tls-auth-clients no", "cluster-node-timeout 60000"]
+        nodes = [self.server(name, *lines) for name in "abc"]
+        for index, node in enumerate(nodes):
+            node.call("CLUSTER", "SET-CONFIG-EPOCH", index + 1)
+            node.call("CLUSTER", "ADDSLOTS", *range(SLOTS * index // 3, SLOTS * (index + 1) // 3))
+        for node, other in permutations(nodes, 2):
+            node.call("CLUSTER", "MEET", "127.0.0.1", other.tls_port)
+
+        def has_settled(node):
+            is_linked = [each.linked for each in read_nodes(node.client)] == [True] * 3
+            return is_linked and b"cluster_state:ok" in node.call("CLUSTER", "INFO")
+
+        wait_until(lambda: all(map(has_settled, nodes)), "the cluster is up", 120)
+        return nodes
 
     def run(self, task, limit, servers, file_access=True):
         with Supervisor(servers) as supervisor:
@@ -107,6 +126,44 @@ def test_a_new_ca_that_both_ends_trust_is_loaded(pki, task):
     pki.issue("b", pki.new)
     outcome = pki.run(task, "b", servers)
     assert outcome.code == 0, outcome.text
+
+
+@TASKS
+def test_a_certificate_that_another_node_of_the_cluster_would_not_trust_is_refused(pki, task):
+    nodes = pki.cluster()
+    pki.trust("b", pki.old, pki.new)
+    pki.issue("b", pki.new)
+    outcome = pki.run(task, "b", nodes)
+    assert outcome.code == 1, outcome.text
+    assert "a-ca.crt has signed" in outcome.result["message"]
+    assert pki.restarts == []
+
+
+def test_a_cluster_loads_renewed_certificates(pki):
+    nodes = pki.cluster()
+    for name in "abc":
+        pki.issue(name, pki.old)
+    outcome = pki.run(("rotate", "--certificates"), "x", nodes)
+    assert outcome.code == 0, outcome.text
+    assert outcome.text.count("serves a new certificate") == 3
+    assert "links-not-checked" not in outcome.text
+
+
+@TASKS
+def test_a_peer_whose_files_cannot_be_read_gets_a_warning(pki, task):
+    servers = pki.pair()
+    (pki.folder / "a-ca.crt").unlink()
+    outcome = pki.run((*task, "--check"), "b", servers)
+    assert outcome.code == 0, outcome.text
+    assert "not compared with those of a," in outcome.findings["links-not-checked"]["message"]
+
+
+def test_a_node_that_is_down_gets_a_warning(pki):
+    nodes = pki.cluster()
+    nodes[0].stop()
+    outcome = pki.run(("rotate", "--certificates"), "b", nodes)
+    assert outcome.code == 0, outcome.text
+    assert "a: it does not answer" in outcome.findings["links-not-checked"]["message"]
 
 
 def test_a_certificate_that_a_sentinel_would_not_trust_is_refused(pki, sandbox):

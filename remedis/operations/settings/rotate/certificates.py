@@ -1,6 +1,6 @@
 """`rotate --certificates`: one server loads its TLS files again."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -17,7 +17,7 @@ from remedis.server.certificate import end_of, path_of, served_certificate, tls_
 from remedis.server.session import Session
 from remedis.server.trust import fits_a_client, holds, names_in
 from remedis.toolkit.config.tls import TlsFiles, faults_of
-from remedis.toolkit.groups.tls_links import faults_on_links
+from remedis.toolkit.groups.tls_links import check_links
 
 if TYPE_CHECKING:
     from cryptography.x509 import Certificate
@@ -93,7 +93,7 @@ def plan_reload(context: PlanContext) -> Actions:
     try:
         if not (context.host.file_access and context.machine.runs(server.about)):
             raise FileAccessError("ansible_connection does not lead to its machine")
-        expected = _checked(context, served)
+        expected = yield from _checked(context, served)
         yield from _warnings(path, served, expected)
     except FileAccessError as error:
         yield Finding("files-not-checked", "info", path, f"is not checked before the server loads it: {error}")
@@ -101,19 +101,19 @@ def plan_reload(context: PlanContext) -> Actions:
     yield Reload(served, expected).as_step()
 
 
-def _checked(context: PlanContext, served: "Certificate") -> "Certificate":
+def _checked(context: PlanContext, served: "Certificate") -> Generator[Finding, None, "Certificate"]:
     """Return the certificate in the file. Raise Failure if the server's TLS files are unfit.
 
     `served` is the certificate that the server has now, which the new one is to replace.
+    Yield a warning if the files of others in its group cannot be read.
     """
     files = TlsFiles.read(context.machine, context.server.setting)
-    faults = chain(
-        faults_of(context, files, served),
-        _faults_by_own_settings(files, served),
-        faults_on_links(context, context.server, files),
-    )
-    if fault := next(faults, None):
+    if fault := next(chain(faults_of(context, files, served), _faults_by_own_settings(files, served)), None):
         raise Failure(f"not loaded, since {fault}")
+    links = check_links(context, context.server, files)
+    if links.faults:
+        raise Failure(f"not loaded, since {links.faults[0]}")
+    yield from links.warnings(context.host.name)
     return files.as_server.certificate
 
 

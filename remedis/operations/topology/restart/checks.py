@@ -1,7 +1,7 @@
 """What must hold before a server is restarted."""
 
 import shlex
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Generator, Iterator
 
 from remedis.core.errors import Failure, FileAccessError
 from remedis.core.results import Finding
@@ -37,7 +37,7 @@ from remedis.toolkit.groups.settings import (
     require_defaults,
 )
 from remedis.toolkit.groups.successor import commands_in_use, gives_stale_reads, library_count, users_from
-from remedis.toolkit.groups.tls_links import faults_on_links
+from remedis.toolkit.groups.tls_links import check_links
 from remedis.toolkit.keys.headroom import MOST_GROWTH, Memory
 
 # These are renamed away in order to stop the clients that send them.
@@ -173,7 +173,7 @@ def _check_files(
         else:
             yield Finding("not-checked", "warning", member.name, unknown_folder)
     try:
-        harms += [] if harms else _tls_faults(context, files, member)
+        harms += [] if harms else (yield from _tls_faults(context, files, member))
     except FileAccessError as error:
         yield Finding("not-checked", "warning", member.name, f"its TLS files are not checked: {error}")
     if harms:
@@ -184,14 +184,19 @@ def _check_files(
         yield from check_growth(context, files, member)
 
 
-def _tls_faults(context: PlanContext, files: ConfigFiles, member: Member) -> list[str]:
-    """Return the reasons why a server would not start with its TLS files, or would be cut off by them."""
+def _tls_faults(context: PlanContext, files: ConfigFiles, member: Member) -> Generator[Finding, None, list[str]]:
+    """Return the reasons why a server would not start with its TLS files, or would be cut off by them.
+
+    Yield a warning if the files of others in its group cannot be read.
+    """
     setting = settings_at_start(files, member.server)
     if not uses_tls(setting):
         return []
     tls = TlsFiles.read(files.machine, setting)
     served = served_certificate(member.server) if member.host.endpoint.tls else None
-    return [*faults_of(context.on(member.host), tls, served), *faults_on_links(context, member.server, tls)]
+    links = check_links(context, member.server, tls)
+    yield from links.warnings(member.name)
+    return [*faults_of(context.on(member.host), tls, served), *links.faults]
 
 
 def _unknown_folder(files: ConfigFiles, member: Member) -> str | None:
