@@ -7,6 +7,7 @@ from remedis.core.errors import Failure
 from remedis.inventory.host import Host, is_loopback
 from remedis.keyspace.members import Address, Member, address_in, mode_of, replica_addresses
 from remedis.server.connection import ReadOnlyServer
+from remedis.server.ssh_config import look_up
 from remedis.toolkit.groups.picture import Group
 
 
@@ -48,18 +49,44 @@ def address_for(follower: ReadOnlyServer, target: Member, group: Group) -> Addre
 def announced_address(host: Host, server: ReadOnlyServer) -> Address:
     """Return the IP address and port at which other servers should reach this one.
 
-    Its announce settings come first, and then its resolved host name. Behind a tunnel, that is its machine's name,
-    since we connect to the loopback. Raise Failure if the name does not resolve.
+    Its announce settings come first, and then its resolved host name. Raise Failure if it has neither.
     """
     settings = server.config("*-announce-*")
     prefix = "cluster" if mode_of(server) == "cluster" else "replica"
-    name = host.location if host.endpoint.tunnel or host.endpoint.socket else host.endpoint.host
     port = int(settings.get(f"{prefix}-announce-port") or 0) or int(server.about.get("tcp_port") or 0)
+    if not (address := settings.get(f"{prefix}-announce-ip") or _own_address(host, server)):
+        raise Failure(
+            f"cannot resolve {_name_of(host)} to an address at which other servers reach {host.name}. Set its "
+            f"{prefix}-announce-ip, or give that address as its ansible_host"
+        )
+    return address, port or host.endpoint.port
+
+
+def _name_of(host: Host) -> str:
+    """Return a server's host name. Behind a tunnel, that is its machine's name, since we connect to the loopback."""
+    return host.location if host.endpoint.tunnel or host.endpoint.socket else host.endpoint.host
+
+
+def _own_address(host: Host, server: ReadOnlyServer) -> str | None:
+    """Return the IP address of a server's host name, which may be an alias in ssh_config, or None if it has none."""
+    endpoint = host.endpoint
+    if (address := _resolved(_name_of(host))) or not endpoint.tunnel:
+        return address
+    if (address := _resolved(endpoint.host)) and not is_loopback(address):
+        return address  # the tunnel may end at a bastion
+    address = _resolved(look_up(endpoint.tunnel).hostname)
+    # A HostName on the loopback is usually a forwarded port, and would lead each server to its own machine.
+    if address and is_loopback(address) and not all(map(is_loopback, _bound(server))):
+        return None
+    return address
+
+
+def _resolved(name: str) -> str | None:
+    """Return the IP address of a name, IPv4 if it has one, or None if it does not resolve."""
     try:
-        addresses = sorted(socket.getaddrinfo(name, None, type=socket.SOCK_STREAM))  # IPv4 first
-        return settings.get(f"{prefix}-announce-ip") or str(addresses[0][4][0]), port or host.endpoint.port
-    except OSError as error:
-        raise Failure(f"cannot resolve {name}: {error.strerror}") from None
+        return str(min(socket.getaddrinfo(name, None, type=socket.SOCK_STREAM))[4][0])
+    except OSError:
+        return None
 
 
 def _addresses_in_use(target: Member, group: Group) -> Iterator[Address]:
@@ -77,5 +104,9 @@ def _replicates_by_tls(server: ReadOnlyServer) -> bool:
 
 def _listens_on(member: Member, address: str) -> bool:
     """Return whether a server's `bind` setting has this address, or a wildcard."""
-    bound = (member.server.setting("bind") or "*").replace("-", "").split()
-    return bool({"*", "0.0.0.0", address} & set(bound))
+    return bool({"*", "0.0.0.0", address} & _bound(member.server))
+
+
+def _bound(server: ReadOnlyServer) -> set[str]:
+    """Return the addresses in a server's `bind` setting."""
+    return set((server.setting("bind") or "*").replace("-", "").split())

@@ -11,9 +11,10 @@ from remedis.framework.events import Effect, Event
 from remedis.framework.steps import Action
 from remedis.keyspace.members import Member
 from remedis.server.protocol import Command, ErrorReply
-from remedis.toolkit.groups.addresses import address_for, announced_address
+from remedis.toolkit.groups.addresses import address_for
 from remedis.toolkit.groups.persistence import save_roles
 from remedis.toolkit.groups.picture import Group
+from remedis.toolkit.groups.slots.bus import bus_address
 from remedis.toolkit.groups.successor import AWAITS_FULL_SYNC
 from remedis.toolkit.groups.survey import wait_for
 
@@ -114,7 +115,7 @@ def meet(
     for member in members:
         seen = (node for other in members for node in other.nodes if node.id == member.id and node.host)
         node = next(seen, None)
-        address = (node.host, node.port, node.bus_port) if node else announced_address(member.host, member.server)
+        address = (node.host, node.port, node.bus_port) if node else bus_address(member)
         commands.append(("CLUSTER", "MEET", *address))
     context.writable(newcomer.server).pipeline(commands)
 
