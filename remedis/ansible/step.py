@@ -27,6 +27,7 @@ from remedis.output.lines import result_lines
 from remedis.playbook.outcomes import Outcome, results_by_host
 from remedis.runnable import OneTask
 from remedis.runner.engine import Engine
+from remedis.runner.report_files import ReportFiles
 from remedis.runner.request import Request
 from remedis.runner.rollout import Rollout
 from remedis.runner.settings import Settings
@@ -73,6 +74,8 @@ class Ledger:
     rounds: dict[Hashable, Round] = field(default_factory=partial(defaultdict, Round))
     # For each item of the loop: `spent` and `foreseen` of a rollout. A bound spans hosts with different options.
     bounds: dict[Hashable, tuple[Counter[str], Counter[str]]] = field(default_factory=dict)
+    # For each item of the loop. A report's file spans hosts with different options too.
+    files: dict[Hashable, ReportFiles] = field(default_factory=partial(defaultdict, ReportFiles))
 
     def visit(self, host: str, subject: Hashable) -> Hashable:
         """Count that a host has come to `subject`, such as a loop's item. Return (subject, its visits so far) as a key.
@@ -91,8 +94,10 @@ def take_turn(step: HostStep, folder: Path, step_id: str) -> Answer:
     """
     with _locked_ledger(folder / f"remedis-{_digest(step_id)}") as ledger:
         options = _digest(repr([dict(step.operation), step.settings.limit, step.settings.check]))
-        turn = _Turn(step, ledger.rounds[ledger.visit(step.host, options)])
+        round_ = ledger.rounds[ledger.visit(step.host, options)]
         item = ledger.visit(step.host, ("item", _digest(step.item)))
+        round_.rollout.files = ledger.files[item]
+        turn = _Turn(step, round_)
         is_first = item not in ledger.bounds
         turn.share_bounds(*ledger.bounds.setdefault(item, (Counter(), Counter())), foresee=is_first)
         return turn.answer()

@@ -1,9 +1,10 @@
 """What the steps so far have set on each host, and the variables that a step sees."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import partial
+from datetime import datetime
 from typing import Any
 
 from remedis.inventory.host import LOCALHOST, Host, localhost
@@ -20,11 +21,14 @@ class IncludeArguments:
 
     variables: dict[str, Definition] = field(default_factory=dict)
     item: Any = NO_ITEM
+    # The item's place in each loop around it, from the first loop over a keyspace's result. Only under `serial`.
+    positions: tuple[int, ...] = ()
 
-    def entering(self, include: PlaybookStep, item: Any) -> "IncludeArguments":
+    def entering(self, include: PlaybookStep, item: Any, position: int | None = None) -> "IncludeArguments":
         """Return the arguments for the steps inside an include: these, plus the include's `vars` and loop item."""
         own = {name: include.inherited.variables[name] for name in include.source.get("vars") or ()}
-        return IncludeArguments(self.variables | own, self.item if item is NO_ITEM else item)
+        positions = self.positions if position is None else (*self.positions, position)
+        return IncludeArguments(self.variables | own, self.item if item is NO_ITEM else item, positions)
 
 
 class Facts:
@@ -37,9 +41,20 @@ class Facts:
         """
         self._book = book
         self._clock = clock
+        self._moment: float | None = None
         self._facts: dict[str, dict[str, Definition]] = defaultdict(dict)
         self._results: dict[str, dict[str, Any]] = defaultdict(dict)
         self._of_plays: dict[tuple[int, str], Variables] = {}
+
+    @contextmanager
+    def at(self, moment: float) -> Iterator[None]:
+        """Have now() give this Unix time during the block, unless the run has a fixed clock."""
+        before = self._moment
+        self._moment = moment
+        try:
+            yield
+        finally:
+            self._moment = before
 
     def set(self, host: Host, facts: Mapping[str, Definition]) -> None:
         """Set facts for a host. They replace registered results of the same names."""
@@ -65,6 +80,10 @@ class Facts:
         host = localhost() if name == LOCALHOST and name not in fleet.names else fleet.host(name)
         return host.variables.extended(self._facts[name] | self._book.extra, self._results[name])
 
+    def _now(self, utc: bool = False, fmt: str | None = None) -> datetime | str:
+        """Return what now() gives in a template."""
+        return now(utc, fmt, at=self._clock or self._moment)
+
     def _of_play(self, play: Play, host: Host) -> Variables:
         """Return a host's variables with the play's vars and vars_files, and without what steps have set."""
         if (id(play), host.name) not in self._of_plays:
@@ -75,7 +94,7 @@ class Facts:
                 "groups": book.fleet.groups,
                 "hostvars": HostVars(book.fleet.names, self.of_host, unlisted=[LOCALHOST]),
             }
-            functions = {"now": Definition(partial(now, at=self._clock), "")}
+            functions = {"now": Definition(self._now, "")}
             variables = Variables(
                 functions | dict(host.variables.defined) | play.variables,
                 {**host.variables.facts, **facts},

@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 from remedis.core.errors import UsageError
 from remedis.core.results import Result, worst_of
 from remedis.inventory.host import Host
+from remedis.inventory.templating import ValueNotKnown
 from remedis.operations.diagnose.hosts import Hosts
 from remedis.playbook.book import Book
 from remedis.playbook.facts import Facts, IncludeArguments
 from remedis.playbook.model import Block, Entry, Include, Play, steps_in
 from remedis.playbook.outcomes import Outcome
-from remedis.playbook.rendering import call_of, items_of, partial_title, with_item
+from remedis.playbook.rendering import call_of, items_of, partial_title, with_item, with_unknown
 from remedis.playbook.serial_play import SerialPlay
 from remedis.playbook.step_runner import StepRunner, stops_before
 from remedis.runner.engine import Engine
@@ -28,6 +29,7 @@ class _Inclusion(NamedTuple):
     item: Any
     steps: list[Entry]
     hosts: list[Host]
+    position: int | None  # in the loop, if the item may be another in the next batch of hosts
 
 
 class Player:
@@ -160,15 +162,29 @@ class Player:
             if not files:
                 engine.add_result(Result(step.task, host.name, "skipped", "nothing to include"))
             seen: Counter[tuple[str, str]] = Counter()
-            for name, item, items in files:
+            by_position = bool(arguments.positions) or self._loops_over_result(play, include, host, arguments)
+            for position, (name, item, items) in enumerate(files):
                 seen[name, repr(item)] += 1
                 key = name, repr(item), seen[name, repr(item)]
-                wanted.setdefault(key, _Inclusion(item, items, [])).hosts.append(host)
+                wanted.setdefault(key, _Inclusion(item, items, [], position if by_position else None)).hosts.append(
+                    host
+                )
                 engine.add_result(Result(step.task, host.name, "ok", f"included {name}"))
-        for item, items, together in wanted.values():
+        for item, items, together, place in wanted.values():
             remaining = [host for host in together if host not in failed]
-            failed |= self._run(play, items, remaining, arguments.entering(step, item))
+            failed |= self._run(play, items, remaining, arguments.entering(step, item, place))
         return failed
+
+    def _loops_over_result(self, play: Play, include: Include, host: Host, arguments: IncludeArguments) -> bool:
+        """Return whether an include's loop comes from a keyspace's data, which an earlier batch may have changed."""
+        if not (self._serial and self._serial.from_keyspaces):
+            return False
+        variables = self._facts.variables(play, include.step, host, arguments)
+        try:
+            items_of(include.step, with_unknown(variables, self._serial.from_keyspaces))
+        except (ValueNotKnown, UsageError):
+            return True
+        return False
 
     def _files(
         self, play: Play, include: Include, host: Host, arguments: IncludeArguments

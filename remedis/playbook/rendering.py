@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import date
 from typing import Any, NoReturn
 
 from remedis.core.documents import Constants, Map, Vaulted
@@ -158,7 +159,7 @@ def operation_of(step: PlaybookStep, variables: Variables) -> Operation[Any] | N
     given = {}
     for name, value in step.options.items():
         with suppress(ValueNotKnown):
-            given[name] = render(value, step.options.place(name), name, variables)
+            given[name] = _times_as_text(render(value, step.options.place(name), name, variables))
     is_whole = len(given) == len(step.options)
     try:
         operation = step_operation(step.operation, step.task, given, step.options, step.options.place)
@@ -167,6 +168,13 @@ def operation_of(step: PlaybookStep, variables: Variables) -> Operation[Any] | N
             raise
         return None
     return operation if is_whole else None
+
+
+def _times_as_text(value: Any) -> Any:
+    """Return an option's value with each date or time, such as that of now(), as text."""
+    if isinstance(value, list) and any(isinstance(each, date) for each in value):
+        return [_times_as_text(each) for each in value]
+    return str(value) if isinstance(value, date) else value
 
 
 def holds(conditions: Sequence[Condition], variables: Variables, keyword: str = "when") -> bool | None:

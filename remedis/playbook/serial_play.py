@@ -13,6 +13,7 @@ class SerialPlay:
     def __init__(self) -> None:
         self.later: Sequence[Host] = ()
         self.rollouts: dict[Hashable, Rollout] = defaultdict(Rollout)
+        self.times: dict[Hashable, list[float]] = defaultdict(list)  # of now(), whenever a rollout's step has run
         self.from_keyspaces: set[str] = set()  # the variables that hold a keyspace's result, or are made from one
 
     def begin_batch(self, later: Sequence[Host]) -> None:

@@ -1,6 +1,7 @@
 """Runs one step on its hosts: its loop, its retries, and what it registers."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import time
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from itertools import count
@@ -77,7 +78,9 @@ class StepRunner:
             hosts = hosts[:1]
         self._turns = {host: [] for host in hosts}
         with self._check_mode(), engine.keeping_connections(when="loop" in step.source):
-            self._loop(self._items(hosts))
+            with self._facts.at(time.time()):
+                items = self._items(hosts)
+            self._loop(items)
         for result in engine.report.results[start:]:
             result.step = start + 1
         self._mark_result_check_only()
@@ -180,6 +183,8 @@ class StepRunner:
                 result.status = "changed" if result.changes else result.status
             without_effect = [result for result in superseded if not result.changes]
             engine.withdraw(without_effect)
+            if self._serial:
+                self._serial.rollouts[self._key].forget(superseded)
             held.show(without=without_effect)
             if not due:
                 break
@@ -218,7 +223,19 @@ class StepRunner:
         return None
 
     def _run_item(self, due: Mapping[Host, Any]) -> dict[Host, Outcome]:
-        """Run the step once on each host in `due`, which maps a host to its item of the loop. Return their outcomes."""
+        """Run the step once on each host in `due`, which maps a host to its item of the loop. Return their outcomes.
+
+        All hosts get one time from now(), or each member of a keyspace would have options and work of its own.
+        """
+        moment = time.time()
+        with self._facts.at(moment):
+            outcomes = self._run_calls(due)
+        if self._serial:
+            self._serial.times[self._key].append(moment)
+        return outcomes
+
+    def _run_calls(self, due: Mapping[Host, Any]) -> dict[Host, Outcome]:
+        """Render the step for each host and its item, run it, and return the hosts' outcomes."""
         variables = {host: self._variables(host, item) for host, item in due.items()}
         calls: dict[Host, Call] = {}
         errors: dict[Host, str] = {}
@@ -229,6 +246,12 @@ class StepRunner:
                 calls[host] = Call(self._step.name, False)
                 errors[host] = str(error)
         title = self._title(calls, *next(iter(due.items())))
+        if self._serial:
+            self._serial.rollouts[self._key].at_earlier_times = {
+                id(call.operation): self._at_times(self._serial.times[self._key], call.operation, host, due[host])
+                for host, call in calls.items()
+                if call.operation and call.operation.behaviour.scope.has_keyspace
+            }
         outcomes = self._run_operations(calls, title)
         if not outcomes:
             self._engine.observer.task(title, self._engine.settings.check)
@@ -241,6 +264,18 @@ class StepRunner:
                 why = "may run, but cannot be planned yet" if call.undecided else "its condition is false"
                 outcomes[host] = self._outcome(host, "skipped", why)
         return outcomes
+
+    def _at_times(
+        self, times: Sequence[float], operation: Operation[Any], host: Host, item: Any
+    ) -> list[Operation[Any]]:
+        """Return the other operations that now() would have given this host at these earlier times."""
+        others = []
+        for moment in times:
+            with self._facts.at(moment), suppress(UsageError):
+                if (other := operation_of(self._step, self._variables(host, item))) in (None, operation):
+                    break  # time makes no difference from here on
+                others.append(other)
+        return list(filter(None, others))
 
     def _title(self, calls: Mapping[Host, Call], host: Host, item: Any) -> str:
         """Return the step's heading, with the loop's item, and a note if its condition is not known yet."""
@@ -293,6 +328,11 @@ class StepRunner:
         by_host = results_by_host(assigned, [*(rollout.earlier_results if rollout else ()), *results], engine.origins)
         return {host: Outcome(some) for host, some in by_host.items()}
 
+    @property
+    def _key(self) -> Hashable:
+        """What identifies this step and loop item in every batch of `serial`."""
+        return id(self._step), self._arguments.positions or repr(self._arguments.item), self._index
+
     def _rollout(self, assigned: Mapping[Host, Operation[Any]]) -> Rollout | None:
         """Update and return the Rollout that tracks this step and loop item across the batches of `serial`.
 
@@ -300,7 +340,7 @@ class StepRunner:
         """
         if not self._serial:
             return None
-        rollout = self._serial.rollouts[id(self._step), repr(self._arguments.item), self._index]
+        rollout = self._serial.rollouts[self._key]
         rollout.hosts |= {host.name for host in (*assigned, *self._serial.later)}
         rollout.is_last_batch = not self._serial.later or bool(self._sharing)
         rollout.uses_results |= self._uses_any(self._serial.from_keyspaces, next(iter(assigned)))
@@ -314,7 +354,7 @@ class StepRunner:
         """Return whether the step's loop or options depend on one of these variables."""
         if not names:
             return False
-        variables = with_unknown(self._variables(host), names)
+        variables = with_unknown(self._variables(host), names | {"item"} if self._arguments.positions else names)
         try:
             item = items_of(self._step, variables)[self._index]
             return operation_of(self._step, with_item(variables, item)) is None

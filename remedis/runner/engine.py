@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
+from hashlib import sha256
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -288,6 +289,11 @@ class Engine:
         names |= {result.same_as for result in results if result.host in names and result.same_as}
         rollout.foreseen |= rollout.spent + counting.planned_totals()
         rollout.spent += counting.planned_totals(names if later else None)
+        rollout.spent_by = {
+            result.host: counting.planned_totals([result.same_as or result.host])
+            for result in results
+            if result.host in names
+        }
         approval.approved = counting.planned
         approval.totals = rollout.foreseen
 
@@ -376,7 +382,9 @@ class Engine:
                 continue
             if self.request.files and isinstance(item, ReportFile):
                 path = item.path
-                item = self.request.files.add(item, run.named)
+                # A digest, since the options can hold a password, and Ansible's hosts share the files on disk.
+                options = sha256(ascii(dict(operation)).encode()).hexdigest()
+                item = self.request.files.add(item, run.named, options, run.primaries_used)
                 if item.path != path:
                     self.warn(f"{path} has only the step's first hosts. The others are in files such as {item.path}")
             try:

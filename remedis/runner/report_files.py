@@ -1,32 +1,38 @@
 """The report files of a playbook's step that goes through its hosts in parts, as under `serial`."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from remedis.core.results import Value
 from remedis.framework.events import CsvFile, HtmlFile, MetricsFile, TextFile
 
 ReportFile = CsvFile | HtmlFile | MetricsFile | TextFile
+_Rows = dict[Hashable, list[Sequence[Value]]]  # by what they are about
 
 
 class ReportFiles:
     """What each part of a step's hosts has put into each file, so that a later part does not overwrite it."""
 
     def __init__(self) -> None:
-        self._parts: dict[Path, dict[frozenset[str], CsvFile | MetricsFile | None]] = {}
+        self._parts: dict[Path, dict[frozenset[str], _Rows | MetricsFile | None]] = {}
 
-    def add(self, file: ReportFile, hosts: Collection[str]) -> ReportFile:
+    def add(
+        self, file: ReportFile, hosts: Collection[str], options: str, primaries: Mapping[str, set[str]]
+    ) -> ReportFile:
         """Keep the report on these hosts, and return the file to write.
 
         Rows and metrics are joined with those of the earlier parts. Pages and playbooks cannot be, so each later one
         gets a name such as report.part2.html. A retry on the same hosts replaces their part.
+        `primaries` has those of each host's keyspace. A key that is met again with the same `options` is listed once.
         """
         parts = self._parts.setdefault(file.path, {})
         if isinstance(file, CsvFile):
-            parts[frozenset(hosts)] = replace(file, rows=list(file.rows))
-            return replace(
-                file, rows=[row for part in parts.values() if isinstance(part, CsvFile) for row in part.rows]
-            )
+            parts[frozenset(hosts)] = _by_key(file, options, primaries)
+            joined: _Rows = {}
+            for part in parts.values():
+                joined |= part if isinstance(part, dict) else {}
+            return replace(file, rows=[row for rows in joined.values() for row in rows])
         if isinstance(file, MetricsFile):
             parts[frozenset(hosts)] = file
             samples = [sample for part in parts.values() if isinstance(part, MetricsFile) for sample in part.samples]
@@ -34,3 +40,15 @@ class ReportFiles:
         parts[frozenset(hosts)] = None
         number = list(parts).index(frozenset(hosts)) + 1
         return replace(file, path=file.path.with_stem(f"{file.path.stem}.part{number}")) if number > 1 else file
+
+
+def _by_key(file: CsvFile, options: str, primaries: Mapping[str, set[str]]) -> _Rows:
+    """Return a file's rows by their options, keyspace, database and key. A row without a key stands for itself."""
+    grouped: _Rows = {}
+    for row in file.rows:
+        cells = dict(zip(file.header, row, strict=False))
+        host = str(cells.get("host"))
+        keyspace = frozenset(primaries.get(host, [host]))
+        subject = (cells.get("db", cells.get("database")), cells["key"]) if "key" in cells else repr(row)
+        grouped.setdefault((options, keyspace, subject), []).append(row)
+    return grouped

@@ -1,7 +1,7 @@
 """One step of a playbook on its way through the batches of `serial`."""
 
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -29,10 +29,13 @@ class Rollout:
 
     later: Mapping[Host, Operation[Any]] = field(default_factory=dict)  # what the batches to come will run
     spent: Counter[str] = field(default_factory=Counter)  # of each bound, in the batches so far
+    spent_by: dict[str, Counter[str]] = field(default_factory=dict)  # each host's part, in the last attempt
     foreseen: Counter[str] = field(default_factory=Counter)  # of each bound, in all batches
     hosts: set[str] = field(default_factory=set)  # of all batches
     is_last_batch: bool = False
     uses_results: bool = False  # its options come from a keyspace's data, which an earlier batch may have changed
+    # By the identity of an operation of this batch: what now() would have made of it in the earlier batches.
+    at_earlier_times: Mapping[int, Sequence[Operation[Any]]] = field(default_factory=dict)
     kept: Memo = field(default_factory=Memo)  # see `Run.kept_for_step`
     files: ReportFiles = field(default_factory=ReportFiles)
     _missed: dict[str, set[str]] = field(default_factory=dict)
@@ -57,6 +60,17 @@ class Rollout:
         """Remember a job of this batch, so that a later batch does not do its keyspace again."""
         self._current.append(EarlierJob(operation.work_for(context.host), context.identity(), context.goal, result))
 
+    def forget(self, results: Sequence[Result]) -> None:
+        """Drop the jobs of an attempt that is repeated, so that later batches share only the last one's result.
+
+        A job that has changed nothing gives its part of the bounds back.
+        """
+        gone = set(map(id, results))
+        self._current = [job for job in self._current if id(job.result) not in gone]
+        for result in results:
+            if not (result.changes or result.same_as):
+                self.spent -= self.spent_by.pop(result.host, Counter())
+
     def missed_in_all_batches(self, subtask: str, missed_now: Collection[str]) -> list[str]:
         """Record the hosts that a subtask has missed in this batch, and return those that every batch has missed.
 
@@ -71,7 +85,8 @@ class Rollout:
         If the step's options come from a keyspace's results, a job with other options counts too.
         """
         work = operation.work_for(context.host)
-        alike = [job for job in reversed(self._earlier) if job.work == work]
+        same = [work, *(each.work_for(context.host) for each in self.at_earlier_times.get(id(operation), ()))]
+        alike = [job._replace(work=work) for job in reversed(self._earlier) if job.work in same]
         if self.uses_results and context.scope is not Scope.GROUP:
             alike += reversed(self._earlier)
         if not alike:

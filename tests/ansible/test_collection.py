@@ -159,3 +159,12 @@ def test_a_rotation_needs_the_whole_group_and_shows_neither_password(playbook, s
 def test_the_page_of_a_task_has_its_options(task):
     page = json.loads(getattr(ModuleDocFragment(), task.replace("-", "_").upper()))
     assert page["options"].keys() >= {"limit", "duty", *registry.load(task).model_fields}
+
+
+def test_a_csv_has_the_rows_of_hosts_with_different_options(playbook, sandbox, tmp_path):
+    servers = [sandbox.server() for _ in range(2)]
+    for server in servers:
+        client(server).set(f"big:{server.name}", "x" * 200_000)
+    options = {"csv": "keys.csv", "min_size": "100kb", "match": "big:{{ inventory_hostname }}"}
+    playbook(sandbox.inventory(cache=servers), [{"tasks": [step("bigkeys", options)]}])
+    assert (tmp_path / "keys.csv").read_text().count("big:") == 2

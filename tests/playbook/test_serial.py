@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from tests.support.cli import Dialogue, remedis
+from remedis.sandbox.servers import wait_until
+from tests.support.cli import Dialogue, finish, remedis, start
 from tests.support.servers import client
 
 pytestmark = pytest.mark.any_server
@@ -191,3 +192,56 @@ def test_each_batch_gets_a_page_of_its_own(words, three_of_80, tmp_path):
     outcome = remedis(*words(play({"bigkeys": {"html": "keys.html"}}, serial=2)))
     assert sorted(path.name for path in tmp_path.glob("*.html")) == ["keys.html", "keys.part2.html"]
     assert "keys.html has only the step's first hosts" in outcome.text
+
+
+class TestEachKeyspaceOnce:
+    @pytest.fixture(autouse=True)
+    def replica(self, sandbox, server):
+        return sandbox.replica(server)
+
+    def test_members_share_only_the_last_attempt(self, words, db):
+        db.set("old", 1)
+        step = {"delete": {"match": "old"}, "register": "r", "until": "r is not changed", "delay": 0}
+        outcome = remedis(*words(play(step, serial=1)), "--yes")
+        assert outcome.code == 0, outcome.text
+
+    @pytest.mark.parametrize("bound", [{}, {"max_keys": 1}], ids=["unbounded", "bounded"])
+    def test_a_failed_attempt_does_not_end_the_playbook(self, words, db, bound):
+        db.mset({"old": 1, "later": 1})
+        db.config_set("min-replicas-to-write", 5)
+        step = {"delete": {"match": "old", **bound}, "retries": 100, "delay": 0.2}
+        book = words(play(step, serial=1), play({"delete": {"key": "later"}}))
+        process = start(*book, "--yes", "--recover-for", "1s")
+        assert any("not there yet" in line for line in process.stdout)
+        db.config_set("min-replicas-to-write", 0)
+        assert finish(process).code == 0
+        assert db.dbsize() == 0
+
+    @pytest.mark.parametrize("serial", [1, "100%"])
+    def test_now_is_the_same_for_all_members(self, words, db, serial):
+        step = {"redis": {"command": ["RPUSH", "q", "{{ now() }}"]}}
+        assert remedis(*words(play(step, serial=serial)), "--yes").code == 0
+        assert db.llen("q") == 1
+
+    def test_a_step_that_names_the_host_and_the_time_runs_for_each_member(self, words, db):
+        step = {"redis": {"command": ["HSET", "seen", "{{ inventory_hostname }}", "{{ now() }}"]}}
+        assert remedis(*words(play(step, serial=1)), "--yes").code == 0
+        assert len(set(db.hvals("seen"))) == 2
+
+    def test_an_include_over_a_result_does_not_repeat_a_removal(self, words, db, tmp_path):
+        db.rpush("queue", "a", "b")
+        (tmp_path / "drop.yml").write_text(json.dumps([{"redis": {"command": ["LREM", "queue", 1, "{{ item }}"]}}]))
+        steps = [
+            {"redis": {"command": ["LRANGE", "queue", 0, 0]}, "register": "oldest"},
+            {"include_tasks": "drop.yml", "loop": "{{ oldest.reply }}"},
+        ]
+        outcome = remedis(*words({"hosts": "all", "serial": 1, "tasks": steps}), "--yes")
+        assert db.lrange("queue", 0, -1) == [b"b"], outcome.text
+
+    @pytest.mark.parametrize("task", ["bigkeys", "compare"])
+    def test_a_csv_has_a_key_once(self, words, sandbox, server, replica, db, tmp_path, task):
+        db.set("big:1", "x" * 200_000)
+        wait_until(lambda: client(replica).exists("big:1"), "the replica has the key")
+        options = {"bigkeys": {"min_size": "100kb"}, "compare": {"to": sandbox.server().name, "match": "*"}}[task]
+        remedis(*words(play({task: {"csv": "keys.csv", **options}}, serial=1, hosts=[server.name, replica.name])))
+        assert (tmp_path / "keys.csv").read_text().count("big:1") == 1
