@@ -176,6 +176,8 @@ class _Turn(OneTask):
             rollout.later = {step.fleet.host(name): operation for name, operation in predicted.items() if operation}
         if step.operation.behaviour.scope in _GROUP_SCOPES and not (rollout.hosts or step.settings.limit):
             rollout.hosts = set(filter(step.predict, step.play_hosts))  # some tasks need a whole group to be selected
+        if step.operation.depends_on_selection and not (rollout.hosts or step.settings.limit):
+            rollout.hosts = {name for name in step.play_hosts if step.predict(name) == step.operation}
         rollout.is_last_batch = True
         try:
             engine.run(dict.fromkeys(hosts, step.operation), rollout=rollout)

@@ -92,6 +92,11 @@ class Operation(Options, Generic[Work]):
         """Whether the task removes something, and so needs --yes or an answer at the prompt."""
         return self.behaviour.impact is Impact.REMOVES
 
+    @property
+    def depends_on_selection(self) -> bool:
+        """Whether its work on one keyspace differs if others are selected too. Ansible must then say which are."""
+        return False
+
     def output_layout(self, check: bool) -> Layout:
         """Return how the screen arranges the results of the hosts."""
         return Layout.EACH_HOST

@@ -168,3 +168,12 @@ def test_a_csv_has_the_rows_of_hosts_with_different_options(playbook, sandbox, t
     options = {"csv": "keys.csv", "min_size": "100kb", "match": "big:{{ inventory_hostname }}"}
     playbook(sandbox.inventory(cache=servers), [{"tasks": [step("bigkeys", options)]}])
     assert (tmp_path / "keys.csv").read_text().count("big:") == 2
+
+
+def test_a_restore_puts_keys_only_into_the_keyspace_that_they_came_from(playbook, sandbox, tmp_path):
+    own, other = servers = [sandbox.server() for _ in range(2)]
+    client(own).set("old", 1)
+    delete = step("delete", {"key": "old", "archive": "old.nd"}, when=f"inventory_hostname == '{own.name}'")
+    playbook(sandbox.inventory(cache=servers), [{"tasks": [delete, step("restore", {"archive": "old.nd"})]}])
+    assert client(own).exists("old")
+    assert not client(other).exists("old")

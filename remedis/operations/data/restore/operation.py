@@ -101,6 +101,11 @@ class Restore(DatabaseOperation[RestoreStep]):
         return Behaviour(self.scope, impact, names_its_keys=True)
 
     @property
+    def depends_on_selection(self) -> bool:
+        """Whether keys go back to their own keyspace. Only one that is selected alone takes another's."""
+        return not (self.rdb or self.source)
+
+    @property
     def only(self) -> RunPart | None:
         """The run that --run chooses from the archive, if it is given."""
         return RunPart.parse(self.run) if self.run else None
