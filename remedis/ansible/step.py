@@ -60,7 +60,7 @@ class HostStep:
 class Round:
     """What has been done for the hosts that give the step the same options."""
 
-    rollout: Rollout = field(default_factory=Rollout)
+    rollout: Rollout = field(default_factory=partial(Rollout, kept=None))
     runs: dict[str, str | None] = field(default_factory=dict)  # for each host that did work: its run in the history
     answers: dict[Hashable, Answer] = field(default_factory=dict)  # that wait for hosts whose turn is still to come
     failed_host: str | None = None

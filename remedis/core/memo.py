@@ -14,10 +14,6 @@ class Memo:
         self._values: dict[object, Any] = {}
         self._lock = threading.RLock()
 
-    def __reduce__(self) -> tuple[type["Memo"], tuple[()]]:
-        """Pickle it as an empty one, since its lock and values such as open files cannot go to another process."""
-        return Memo, ()
-
     def __call__(self, factory: Callable[..., T], *arguments: object) -> T:
         """Return `factory(*arguments)`, which is called only the first time."""
         with self._lock:

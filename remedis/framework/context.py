@@ -85,7 +85,8 @@ class Run:
     goal_records: list[int] = field(default_factory=list)  # to remove once the task has succeeded on all hosts
     primaries_used: dict[str, set[str]] = field(default_factory=dict)  # by the host that did their keyspace's work
     shared: Memo = field(default_factory=Memo)  # by all hosts of the task
-    kept_for_step: Memo = field(default_factory=Memo)  # the same, also over the batches of a play's `serial`
+    # The same, also over the batches of a play's `serial`. None where each host has its own process, as in Ansible.
+    kept_for_step: Memo | None = field(default_factory=Memo)
 
     def opened(self, opener: Callable[..., AbstractContextManager[T]], *arguments: object) -> T:
         """Enter the context manager `opener(*arguments)` once for all hosts, and return its value.

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from remedis.core.errors import Failure, UsageError, exit_code_of
-from remedis.core.memo import Memo
 from remedis.core.results import Report, Result, Table
 from remedis.core.text import first_few
 from remedis.framework.composite import Composite
@@ -317,8 +316,9 @@ class Engine:
     def _run_jobs(self, assigned: Assignment, request: Request, run: Run, approval: Approval) -> list[Result]:
         """Run the jobs of one task on these hosts, and return their results."""
         run.named = [host.name for host in assigned]
-        run.selection = {*run.named, *(request.rollout.hosts if request.rollout else ())}
-        run.kept_for_step = request.rollout.kept if request.rollout else Memo()
+        run.selection = _selection(assigned, request)
+        if request.rollout and request.rollout.hosts:
+            run.kept_for_step = request.rollout.kept
         dispatcher = Dispatcher(
             request, self.fleet, self._network, run, approval, self._kept if request is self.request else None
         )
@@ -350,6 +350,7 @@ class Engine:
         Also prepare the state folder for a run that writes, and show the inventory's warnings.
         """
         run.fleet = self.fleet
+        run.selection = _selection(assigned, self.request)
         hosts_by_operation: dict[int, tuple[Operation[Any], list[Host]]] = {}
         for host, operation in assigned.items():
             if operation.behaviour.scope is not Scope.LOCAL:
@@ -398,6 +399,11 @@ class Engine:
             run.resources.close()
         except Failure as failure:
             self.add_result(Result(operation.task(), LOCALHOST, "failed", str(failure)))
+
+
+def _selection(assigned: Assignment, request: Request) -> set[str]:
+    """Return the names of a task's hosts, with those of the other batches of its rollout."""
+    return {host.name for host in assigned} | (request.rollout.hosts if request.rollout else set())
 
 
 def _writes(assigned: Assignment) -> bool:

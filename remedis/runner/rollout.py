@@ -36,7 +36,7 @@ class Rollout:
     uses_results: bool = False  # its options come from a keyspace's data, which an earlier batch may have changed
     # By the identity of an operation of this batch: what now() would have made of it in the earlier batches.
     at_earlier_times: Mapping[int, Sequence[Operation[Any]]] = field(default_factory=dict)
-    kept: Memo = field(default_factory=Memo)  # see `Run.kept_for_step`
+    kept: Memo | None = field(default_factory=Memo)  # see `Run.kept_for_step`
     files: ReportFiles = field(default_factory=ReportFiles)
     _missed: dict[str, set[str]] = field(default_factory=dict)
     _earlier: list[EarlierJob] = field(default_factory=list)

@@ -177,3 +177,17 @@ def test_a_restore_puts_keys_only_into_the_keyspace_that_they_came_from(playbook
     playbook(sandbox.inventory(cache=servers), [{"tasks": [delete, step("restore", {"archive": "old.nd"})]}])
     assert client(own).exists("old")
     assert not client(other).exists("old")
+
+
+def test_several_sources_replace_keys_only_under_a_limit(playbook, sandbox):
+    first, second, target = (sandbox.server() for _ in range(3))
+    client(first).set("one", 1)
+    client(second).set("two", 2)
+    options = {"match": "*", "to": target.name, "replace": True}
+    tasks = [
+        step("copy", options, register="alone", ignore_errors=True),
+        holds("alone.failed", "'limit' in alone.msg"),
+        step("copy", {**options, "limit": "sources"}),
+    ]
+    playbook(sandbox.inventory(sources=[first, second], targets=[target]), [{"hosts": "sources", "tasks": tasks}])
+    assert client(target).dbsize() == 2

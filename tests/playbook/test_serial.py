@@ -245,3 +245,10 @@ class TestEachKeyspaceOnce:
         options = {"bigkeys": {"min_size": "100kb"}, "compare": {"to": sandbox.server().name, "match": "*"}}[task]
         remedis(*words(play({task: {"csv": "keys.csv", **options}}, serial=1, hosts=[server.name, replica.name])))
         assert (tmp_path / "keys.csv").read_text().count("big:1") == 1
+
+
+def test_an_id_is_not_killed_on_several_servers_in_batches(words, three_of_80):
+    own_id = three_of_80[0].client_id()
+    outcome = remedis(*words(play({"clients": {"id": own_id, "kill": True}}, serial=1)), "--yes")
+    assert "an id is another connection on each server" in outcome.text
+    assert three_of_80[0].client_id() == own_id

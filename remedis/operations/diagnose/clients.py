@@ -63,12 +63,17 @@ class Clients(Operation[Sequence[Client]]):
         """The task's scope and impact. It only reports, unless --kill is given."""
         return Behaviour(self.scope, Impact.REMOVES if self.kill else Impact.REPORTS)
 
+    @property
+    def depends_on_selection(self) -> bool:
+        """Whether it closes connections by their id alone, which is refused on several servers."""
+        return bool(self.kill and self.id and not (self.addr or self.name))
+
     def output_layout(self, check: bool) -> Layout:
         return Layout.EACH_HOST if self.kill else Layout.REPORT
 
     def prepare(self, run: Run, hosts: Sequence[Host]) -> None:
         """Raise UsageError if --kill would apply an id to several servers, with nothing to say which client it is."""
-        if self.kill and self.id and not (self.addr or self.name) and max(len(hosts), len(run.selection)) > 1:
+        if self.depends_on_selection and len(run.selection) > 1:
             raise UsageError("an id is another connection on each server. Select one host, or add --addr or --name")
 
     def plan(self, context: PlanContext) -> Iterator[Step[Sequence[Client]] | Event]:

@@ -128,6 +128,11 @@ class Copy(TwoKeyspaces[Write | Follow]):
         impact = Impact.REMOVES if self.replace or self.follow else Impact.CHANGES
         return Behaviour(self.scope, impact, endless=self.follow and not self.until_quiet, all_at_once=self.follow)
 
+    @property
+    def depends_on_selection(self) -> bool:
+        """Whether it must know of other sources, so as not to replace their copies."""
+        return self.replace
+
     def prepare(self, run: Run, hosts: Sequence[Host]) -> None:
         """Check the keys' options, and that the archive can be written."""
         super().prepare(run, hosts)

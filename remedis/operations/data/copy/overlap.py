@@ -5,6 +5,7 @@ import threading
 import weakref
 from collections.abc import Iterator, Sequence
 
+from remedis.core.errors import Failure
 from remedis.core.key_page import KeyPage
 from remedis.core.results import Finding
 from remedis.core.text import show
@@ -41,7 +42,12 @@ class SharedSink(KeyspaceSink):
     """The sink of one of several sources. It does not replace a key that another source has too."""
 
     def __init__(self, target: PlanContext, options: SinkOptions, clocks: Clocks, source: PlanContext) -> None:
-        """Make the sink for `target`, and open the table of offers that all sources of the run share."""
+        """Make the sink for `target`, and open the table of offers that all sources of the run share.
+
+        Raise Failure where they cannot share one.
+        """
+        if source.run.kept_for_step is None:
+            raise Failure("with `replace`, several sources could overwrite each other's keys. Name them all in `limit`")
         super().__init__(target, options, clocks, source)
         self._offers = source.run.kept_for_step(_Offers)
         self._source_name = source.host.name
