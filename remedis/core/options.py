@@ -135,6 +135,8 @@ def as_written(value: object) -> str:
 
     A number from a file keeps its spelling, so that key 010 is not key 8.
     """
+    if value is None:
+        raise ValueError("expected text, but this is null or empty. If you mean that as text, put it in quotes")
     if isinstance(value, bool) or not isinstance(value, str | int | float | Path):
         raise ValueError(f"expected text, but this reads as {type(value).__name__}; put it in quotes")
     return getattr(value, "written", None) or str(value)

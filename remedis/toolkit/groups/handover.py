@@ -186,7 +186,8 @@ class HandOver(Action):
         group = yield from wait_for(context, self._not_settled)
         pair = [group.member(self.primary), group.member(self.replica)]
         # Sentinel has the successor rewrite its file. Only file access can tell whether that has worked.
-        yield from save_roles(context, pair if pair[1].host.file_access or not group.sentinels else pair[:1])
+        to_save = pair if pair[1].host.file_access or not group.sentinels else pair[:1]
+        yield from save_roles(context, to_save, under_sentinel=bool(group.sentinels))
 
     def _timed(self, hand_over: Callable[[], None]) -> Iterator[Event]:
         """Call `hand_over`, and yield how long it took as the time without a primary, also if it raises Failure.

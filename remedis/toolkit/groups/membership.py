@@ -44,7 +44,7 @@ class Follow(Action):
             follow(context, group, replica, group.member(self.primary))
         yield from self.effects()
         if is_ours_to_do or replica.host.file_access or not group.sentinels:
-            yield from save_roles(context, [replica])
+            yield from save_roles(context, [replica], under_sentinel=bool(group.sentinels))
         yield from wait_for(context, lambda now: not_following(now, self.replica, self.primary))
 
     def _not_ready(self, group: Group) -> str | None:

@@ -27,6 +27,7 @@ from remedis.toolkit.groups.handover import (
     require_no_open_slot,
 )
 from remedis.toolkit.groups.membership import Follow, FullSync
+from remedis.toolkit.groups.persistence import warn_of_blind_save
 from remedis.toolkit.groups.picture import Group, is_ghost
 from remedis.toolkit.groups.planner import (
     UNKNOWN,
@@ -166,6 +167,8 @@ def action_for(
             if not follows_a_drain:  # which closes the slots that a killed run has left open
                 require_no_open_slot(context, group, group.member(roles[replica].primary or ""))
             yield from check_hand_over(context, group, roles, transition)
+            for name in () if group.sentinels else (roles[replica].primary or "", replica):
+                yield from warn_of_blind_save(context, group.member(name))
             return HandOver(roles[replica].primary or "", transition)
         case Repoint(replica, primary):
             require_login(group.member(replica), group.member(primary))

@@ -10,7 +10,8 @@ from remedis.framework.context import ApplyContext, PlanContext
 from remedis.framework.events import Event
 from remedis.framework.steps import Action
 from remedis.keyspace.members import Member
-from remedis.toolkit.config import risks
+from remedis.toolkit.config import ledger, risks
+from remedis.toolkit.config.at_start import DATA_FILES
 from remedis.toolkit.config.borrowed import rewrite_config
 from remedis.toolkit.config.edits import Draft
 from remedis.toolkit.config.files import ConfigFiles
@@ -40,7 +41,7 @@ def role_obstacle(context: PlanContext, member: Member) -> str | None:
     if not member.server.about.get("config_file"):
         return "it has no config file"
     if not member.host.file_access:
-        risk = next(risks.foreseen(member.server), None)
+        risk = next(risks.foreseen(member.server), None) or _live_only_persistence(context, member)
         return f"CONFIG REWRITE is not safe, because {risk}; set ansible_connection" if risk else None
     files = config_files(context, member)
     try:
@@ -49,6 +50,29 @@ def role_obstacle(context: PlanContext, member: Member) -> str | None:
     except FileAccessError as error:
         return str(error)
     return "its command line sets replicaof" if files.on_command_line("replicaof") else None
+
+
+def _live_only_persistence(context: PlanContext, member: Member) -> str | None:
+    """Return a complaint if `harden` has changed how this process saves its data, and has kept that out of its file."""
+    record = ledger.load(context.on(member.host))
+    is_current = record.run_id == member.server.about.get("run_id")
+    names = [name for name in record.unsaved if is_current and name in (*DATA_FILES, "save")]
+    return f"it would save {names[0]}, which `harden` has set live only" if names else None
+
+
+def warn_of_blind_save(context: PlanContext, member: Member) -> Iterator[Finding]:
+    """Yield a warning if remedis cannot read a server's files: its role is saved by CONFIG REWRITE, or not at all."""
+    if member.node or member.host.file_access:
+        return
+    if obstacle := role_obstacle(context, member):
+        yield _not_persisted(member, obstacle)
+        return
+    message = (
+        "its files cannot be read, so CONFIG REWRITE saves its role. That saves all its live settings too, drops edits "
+        "that await a restart, and can leave the file readable by all. A replicaof in an included file or on its "
+        "command line stays, and comes back at a restart. Check those, or set ansible_connection"
+    )
+    yield Finding("config-rewritten", "warning", member.name, message)
 
 
 def has_its_role_saved(context: PlanContext, member: Member) -> bool:
@@ -88,13 +112,23 @@ def save_role(context: ApplyContext, member: Member) -> str | None:
         return str(error)
 
 
-def save_roles(context: ApplyContext, members: Iterable[Member]) -> Iterator[Finding]:
-    """Save each server's role in its config file, the replicas first. Yield a warning for each where that fails."""
+def save_roles(context: ApplyContext, members: Iterable[Member], *, under_sentinel: bool = False) -> Iterator[Finding]:
+    """Save each server's role in its config file, the replicas first. Yield a warning for each where that fails.
+
+    Also warn of a CONFIG REWRITE, except under Sentinel, which sends that at each failover anyway.
+    """
     # The primary last: if the old one came back as a primary beside it, both would take writes.
     for member in sorted(members, key=lambda member: member.is_primary):
         if obstacle := save_role(context, member):
-            message = f"a restart would give it its old role: {obstacle}. Change its replicaof line by hand"
-            yield Finding("role-not-persisted", "warning", member.name, message)
+            yield _not_persisted(member, obstacle)
+        elif not under_sentinel:
+            yield from warn_of_blind_save(context, member)
+
+
+def _not_persisted(member: Member, obstacle: str) -> Finding:
+    """Return the warning that a server's new role is not saved."""
+    message = f"a restart would give it its old role: {obstacle}. Change its replicaof line by hand"
+    return Finding("role-not-persisted", "warning", member.name, message)
 
 
 def _role_now(member: Member) -> list[str]:

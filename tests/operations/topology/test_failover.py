@@ -195,3 +195,22 @@ def test_subscribers_are_sent_away_from_the_old_primary_under_sentinel(sandbox):
         outcome = fleet.run("failover", "--limit", "cache-1")
         assert outcome.code == 0, outcome.text
         assert client(fleet.servers[0]).pubsub_numsub(channel)[0][1] == 0
+
+
+@pytest.mark.parametrize("flag", ["--check", "--yes"])
+def test_a_rewrite_of_files_that_cannot_be_read_is_announced(sandbox, server, flag):
+    replica = sandbox.replica(server)
+    inventory = sandbox.inventory(cache=[server, replica])
+    outcome = remedis("failover", "-i", inventory, "--to", replica.name, "--json", flag)
+    assert outcome.code == 0, outcome.text
+    assert "on its command line stays" in outcome.findings["config-rewritten"]["message"]
+
+
+def test_persistence_that_is_off_live_only_is_not_saved_with_the_role(sandbox):
+    primary = sandbox.server("appendonly yes")
+    replica = sandbox.replica(primary)
+    flags = "-i", sandbox.inventory(cache=[primary, replica]), "--yes", "--json"
+    assert remedis("harden", *flags, "--only", "--set", "appendonly=no", "--persist", "none").code == 0
+    outcome = remedis("failover", *flags, "--to", replica.name)
+    assert "set live only" in outcome.findings["role-not-persisted"]["message"]
+    assert "appendonly yes" in primary.config_file.read_text()

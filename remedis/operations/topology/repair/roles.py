@@ -377,14 +377,8 @@ class _SaveRoles(Action):
     names: Sequence[str]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
-        """Save the roles of the servers that answer and are not detached, and remove their unsaved-role records.
-
-        Yield a note for each primary whose config files cannot be read, since a replicaof may stay there.
-        """
+        """Save the roles of the servers that answer and are not detached, and remove their unsaved-role records."""
         members = [each for each in look(context).live if each.name in self.names and not each.is_detached]
         yield from save_roles(context, members)
         for member in members:
-            if member.is_primary and member.server.about.get("config_file") and not member.host.file_access:
-                message = "its files cannot be read. A replicaof in an included file, or on its command line, stays"
-                yield Finding("not-checked", "info", member.name, message)
             context.records.remove(member.server, UNSAVED_ROLE)
