@@ -86,7 +86,7 @@ def require_no_open_slot(context: PlanContext, group: Group, primary: Member) ->
     """
     if not primary.node:
         return
-    slots = {*primary.own.migrating, *primary.own.importing}
+    slots = {*primary.own.migrating, *primary.own.importing, *group.open_on_replicas_alone(primary)}
     for other in group.primaries:
         moves = (*other.own.migrating.items(), *other.own.importing.items())
         slots |= {slot for slot, partner in moves if partner == primary.id}

@@ -141,6 +141,16 @@ class Group:
         """The slots that some primary is migrating or importing."""
         return {slot for primary in self.primaries for slot in (*primary.own.migrating, *primary.own.importing)}
 
+    def open_on_replicas_alone(self, primary: Member) -> set[int]:
+        """Return the slots that a replica of this primary is migrating or importing, while the primary is not.
+
+        Valkey runs SETSLOT on the replicas first, and never on the primary if its client leaves meanwhile. Once
+        promoted, such a replica sends clients to a node that sends them back.
+        """
+        marks = (replica.own for replica in self.replicas_of(primary) if replica.nodes)
+        slots = {slot for node in marks for slot in (*node.migrating, *node.importing)}
+        return slots.difference(primary.own.migrating, primary.own.importing)
+
     def is_dead(self, member: Member) -> bool:
         """Return whether a node does not answer us, and every live node also sees it as failing or has no link to it.
 

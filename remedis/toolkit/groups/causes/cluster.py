@@ -119,6 +119,10 @@ def open_slots(cluster: Group, _: PlanContext) -> Iterator[Cause]:
     if slots := sorted(cluster.open_slots):
         holder = next(primary for primary in cluster.primaries if primary.own.migrating or primary.own.importing)
         evidence = f"{count(len(slots), 'slot')} open, such as {slots[0]}; unless a move is running, it was cut off"
+    elif marked := next(filter(cluster.open_on_replicas_alone, cluster.primaries), None):
+        holder = marked
+        slots = sorted(cluster.open_on_replicas_alone(marked))
+        evidence = f"slots {spans(slots)} are open on its replica alone, and would take no new keys after a failover"
     elif 0 < unassigned < SLOTS and len(cluster.members) > 1:
         holder, evidence = cluster.live[0], f"no node claims {count(unassigned, 'slot')}"
     else:

@@ -79,6 +79,7 @@ class Balancer:
         for spool in Spool.left_behind(self._context, self._record.sources):
             yield from self._restore_spool(spool)
         yield from self._close_open_slots()
+        yield from self._close_on_replicas()
         yield from self._count_moved_keys(were_open)
 
     def _require_cluster(self) -> None:
@@ -143,6 +144,13 @@ class Balancer:
             suspects = [fix.slot for fix in fixes]
             self.cluster = look(self._context)
         raise Failure(f"slots {spans(list(suspects))} keep opening; is another tool moving them?")
+
+    def _close_on_replicas(self) -> Actions:
+        """Yield a step for each primary whose replicas alone have open slots. Without --repair, only for our move's."""
+        for primary in self.cluster.primaries:
+            slots = self.cluster.open_on_replicas_alone(primary)
+            if slots := slots if self._options.repair else slots.intersection(self._record.slots):
+                yield repair.CloseOnReplicas(primary, sorted(slots)).as_step()
 
     def _reveal_hidden_keys(self, suspects: Collection[int]) -> Actions:
         """Yield the step that looks for keys which nodes hide in these slots. Under --check, say that it cannot."""

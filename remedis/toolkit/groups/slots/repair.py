@@ -54,6 +54,23 @@ class InformNode(Action):
         yield Progress(f"telling {self.node.name} of a failover")
 
 
+@dataclass
+class CloseOnReplicas(Action):
+    """Close slots that are open on a primary's replicas alone. They take SETSLOT only through their primary."""
+
+    primary: Member
+    slots: Sequence[int]
+
+    def effects(self) -> Sequence[Effect]:
+        subject = f"slots {spans(self.slots)}"
+        return [Change(subject, f"open on a replica of {self.primary.name}", "closed"), Tally(repaired=len(self.slots))]
+
+    def run(self, context: ApplyContext) -> Iterator[Event]:
+        """Send SETSLOT STABLE to the primary, which waits until its replicas have run it."""
+        set_slots(context.writable(self.primary.server), self.slots, "STABLE")
+        yield from self.effects()
+
+
 def new_owners(cluster: Group, transfers: Sequence[Transfer]) -> dict[Member, list[int]]:
     """Return, by primary, the unowned slots that it is to get because a move's target has failed over.
 
