@@ -1,6 +1,7 @@
 """Resolves a job's goal once, and keeps it for a later run until the task has succeeded."""
 
 import json
+import time
 from typing import Any
 
 from remedis.core.secrets import without_secrets
@@ -49,9 +50,18 @@ class GoalKeeper:
             records.remove(context.owner, self._name)
 
     def _unfinished(self) -> Any:
-        """Return the goal that an unfinished run of the same command has stored, if there is one."""
-        record = self._context.records.get(self._context.owner, self._name, _KEPT_FOR)
-        return record["goal"] if record and record["command"] == self._command() else None
+        """Return the goal that an unfinished run of the same command has stored, if there is one.
+
+        Its record is then removed if this run succeeds, even with nothing left to do.
+        """
+        context = self._context
+        for record in context.records.starting_with(context.owner, self._name):
+            is_recent = time.time() - record.written < _KEPT_FOR
+            if record.name == self._name and is_recent and record.value["command"] == self._command():
+                if not context.run.check:
+                    context.run.goal_records.append(record.id)
+                return record.value["goal"]
+        return None
 
     def _command(self) -> str:
         """Return the task, its options and the selected members as JSON, by which a later run knows the same job."""

@@ -94,7 +94,9 @@ class Survey:
             sentinels = self._read_sentinels(members)
             members = self._read_replication(list(self._only_known_to(sentinels, members)), members)
         if not (self._has_roster or any(member.connection or member.is_loading for member in members.values())):
-            raise TransientError(f"none of its servers answers: {next(iter(members.values())).problem}")
+            # A cluster's nodes are known only by what one of them says, so there may be no member at all.
+            problem = next((member.problem for member in members.values()), "all its nodes are down or loading")
+            raise TransientError(f"none of its servers answers: {problem}")
         self._known |= {name: member.host for name, member in members.items() if member.connection}
         names = {} if self._is_cluster else self._resolve_addresses(members, sentinels)
         return Group(dict(sorted(members.items())), self._is_cluster, sentinels, names, clones)

@@ -17,6 +17,7 @@ from remedis.framework.events import Event, Summary
 from remedis.framework.operation import Impact, Operation, Order
 from remedis.framework.steps import Action, Actions
 from remedis.inventory.host import Host
+from remedis.keyspace.cluster import SLOTS
 from remedis.keyspace.members import Member, identify
 from remedis.operations.topology.add_node.announced import require_announced_address
 from remedis.operations.topology.add_node.create import (
@@ -271,6 +272,8 @@ def _seed(context: PlanContext, wanted: str | None) -> Member | None:
             raise Failure(f"it could join several clusters, those of {names}; select it with the nodes of one")
         if clusters:
             return clusters[0]
+    if own.nodes and len(own.own.slots) == SLOTS:  # it is a whole cluster by itself
+        return None
     raise Failure("no cluster was found for it; select it together with a node of that cluster, or give --create")
 
 
