@@ -294,6 +294,15 @@ def test_every_database_moves(sandbox):
     assert sum(node.connect(1).call("DBSIZE") for node in (source, nodes[2])) == 100
 
 
+def test_a_cluster_with_several_databases_is_not_migrated_atomically(sandbox):
+    if not sandbox.server().client.config("cluster-databases"):
+        pytest.skip("needs databases in a cluster")
+    source, *_ = sandbox.cluster("cluster-databases 4")
+    outcome = rebalance(source, "--drain", address(source), "--method", "atomic")
+    assert outcome.code == 1
+    assert "into the wrong one" in outcome.text
+
+
 @pytest.mark.slow
 def test_one_huge_field_among_tiny_ones_pins_its_slot(cluster):
     fill(cluster[0], ("HSET", big := key_on(cluster[0])), 15_000, lambda number: (number, number))

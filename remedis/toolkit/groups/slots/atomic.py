@@ -37,6 +37,9 @@ def obstacle(source: Member, target: Member) -> str | None:
     valkey = source.server.offers("cluster|migrateslots")
     if valkey and target.host.endpoint.password and source.server.setting("masterauth") == "":
         return f"{source.name} needs masterauth to log in to {target.name}"
+    # Seen on 9.1.0: the changes that follow the snapshot go to its last database until one selects another.
+    if valkey and (source.server.setting("cluster-databases") not in (None, "1") or any(source.server.databases())):
+        return f"{source.name} has several databases, and Valkey can put writes into the wrong one during a migration"
     return None
 
 
