@@ -111,16 +111,28 @@ def harms_at_start(files: ConfigFiles, server: ReadOnlyServer, *, has_the_only_c
     for name in ("appendonly", "maxmemory", *_DATABASES, "repl-backlog-size"):
         if (value := files.at_start(name)) and (harm := harm_at_start(server, name, value)):
             yield Harm(harm, "appendonly=yes" if name == "appendonly" else _keeping(server, name))
-    for name, default in DATA_FILES.items() if has_the_only_copy else ():
-        value = files.at_start(name) or default
-        if name == "dir":  # a relative one depends on where the server is started
-            value = files.machine.real_path(value) if value and value.startswith("/") else None
-        if value and (harm := data_left_behind(server, name, value)):
-            yield Harm(harm, _keeping(server, name))
+    yield from data_missed_at_start(files, server) if has_the_only_copy else ()
     if files.arguments is not None and (modules := loaded_modules(server)):
         lines = [*(files.load().all("loadmodule") if files.main else ()), *files.command_line.all("loadmodule")]
         if len(lines) < len(modules):
             yield Harm(f"it has loaded {first_few(sorted(modules))}, and has too few loadmodule lines for that")
+
+
+def data_files_at_start(files: ConfigFiles) -> Iterator[tuple[str, str]]:
+    """Yield each setting in DATA_FILES with the value that a restart would give it, where that can be told."""
+    for name, default in DATA_FILES.items():
+        value = files.at_start(name) or default
+        if name == "dir":  # a relative one depends on where the server is started
+            value = files.machine.real_path(value) if value and value.startswith("/") else None
+        if value:
+            yield name, value
+
+
+def data_missed_at_start(files: ConfigFiles, server: ReadOnlyServer) -> Iterator[Harm]:
+    """Yield a Harm for each setting by which a restart would not load what the server saves now."""
+    for name, value in data_files_at_start(files):
+        if harm := data_left_behind(server, name, value):
+            yield Harm(harm, _keeping(server, name))
 
 
 def skipped_transactions(files: ConfigFiles, server: ReadOnlyServer) -> Iterator[Harm]:

@@ -1,7 +1,7 @@
 """The base of the tasks that change who is what."""
 
 import re
-from collections.abc import Collection, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Container, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import ClassVar
 
@@ -27,7 +27,7 @@ from remedis.toolkit.groups.handover import (
     require_no_open_slot,
 )
 from remedis.toolkit.groups.membership import Follow, FullSync
-from remedis.toolkit.groups.persistence import warn_of_blind_save
+from remedis.toolkit.groups.persistence import warn_of_blind_save, warn_of_data_missed_at_start
 from remedis.toolkit.groups.picture import Group, is_ghost
 from remedis.toolkit.groups.planner import (
     UNKNOWN,
@@ -155,12 +155,19 @@ def returned_priorities(context: PlanContext, group: Group) -> Iterator[Step[Act
 
 
 def action_for(
-    context: PlanContext, group: Group, roles: Roles, transition: Transition, *, follows_a_drain: bool = False
+    context: PlanContext,
+    group: Group,
+    roles: Roles,
+    transition: Transition,
+    *,
+    follows_a_drain: bool = False,
+    restarted: Container[str] = (),
 ) -> Generator[Finding, None, Action]:
     """Check the servers for a Promote, Repoint or Resync, yield the findings, and return the action that makes it.
 
     Raise Failure if a server is not fit for it, and ValueError for any other transition.
     With `follows_a_drain`, open slots are no obstacle, since the drain closes them first.
+    The servers in `restarted` will have started from their files by then.
     """
     match transition:
         case Promote(replica, _):
@@ -169,6 +176,7 @@ def action_for(
             yield from check_hand_over(context, group, roles, transition)
             for name in () if group.sentinels else (roles[replica].primary or "", replica):
                 yield from warn_of_blind_save(context, group.member(name))
+            yield from () if replica in restarted else warn_of_data_missed_at_start(context, group.member(replica))
             return HandOver(roles[replica].primary or "", transition)
         case Repoint(replica, primary):
             require_login(group.member(replica), group.member(primary))

@@ -11,7 +11,7 @@ from remedis.framework.events import Event
 from remedis.framework.steps import Action
 from remedis.keyspace.members import Member
 from remedis.toolkit.config import ledger, risks
-from remedis.toolkit.config.at_start import DATA_FILES
+from remedis.toolkit.config.at_start import DATA_FILES, data_missed_at_start
 from remedis.toolkit.config.borrowed import rewrite_config
 from remedis.toolkit.config.edits import Draft
 from remedis.toolkit.config.files import ConfigFiles
@@ -73,6 +73,22 @@ def warn_of_blind_save(context: PlanContext, member: Member) -> Iterator[Finding
         "command line stays, and comes back at a restart. Check those, or set ansible_connection"
     )
     yield Finding("config-rewritten", "warning", member.name, message)
+
+
+def warn_of_data_missed_at_start(context: PlanContext, successor: Member) -> Iterator[Finding]:
+    """Yield a warning if a successor's files are seen to name other data files than those that it writes.
+
+    As a replica it would get its data again. As the primary it would start empty, and its replicas would copy that.
+    """
+    server = successor.server
+    with suppress(FileAccessError):
+        if successor.host.file_access and (server.setting("save") or server.setting("appendonly") == "yes"):
+            files = config_files(context, successor)
+            # A command line that cannot be read may well name them.
+            if files.arguments is not None and (harm := next(data_missed_at_start(files, server), None)):
+                message = f"as the primary, it would lose its data at any restart: {harm.text}"
+                remedy = context.on(successor.host).command("harden", only=True, set=[harm.cure]) if harm.cure else ""
+                yield Finding("restart-would-lose", "warning", successor.name, message, remedy)
 
 
 def has_its_role_saved(context: PlanContext, member: Member) -> bool:

@@ -86,3 +86,29 @@ def test_the_name_of_an_aof_is_not_advised_to_be_changed_live(sandbox):
         pytest.skip("needs appendfilename")
     client(fleet.servers[0]).set("a", 1)
     assert "Change that while the server is a replica" in refusal(fleet, "appendfilename=other.aof")
+
+
+@pytest.mark.parametrize(("name", "setting"), [("appendfilename", "appendonly=yes"), ("dbfilename", "save=900 1")])
+def test_saving_is_not_turned_on_while_another_file_name_awaits_the_restart(sandbox, name, setting):
+    fleet = Fleet(sandbox, "plain", 0)
+    if not (live := client(fleet.servers[0]).config_get(name)):
+        pytest.skip(f"needs {name}")
+    assert at_restart(fleet, f"{name}=other").code == 0
+    outcome = fleet.run("harden", "--only", "--set", setting)
+    assert outcome.code == 1
+    assert f"look for it with `{name} other`" in outcome.text
+    assert fleet.run("harden", "--only", "--set", setting, "--set", f"{name}={live[name]}").code == 0
+
+
+def test_a_successor_that_would_start_from_another_dump_gets_a_warning(sandbox):
+    fleet = Fleet(sandbox, "plain", 1, ["save 900 1"])
+    assert fleet.run("harden", "--only", "--at-restart", "--set", "dbfilename=other", "--limit", "cache-2").code == 0
+    outcome = fleet.run("failover", "--to", "cache-2", "--check")
+    assert "`dbfilename other`" in outcome.findings["restart-would-lose"]["message"]
+
+
+def test_a_shard_without_a_replica_is_said_to_stop_the_whole_cluster(sandbox):
+    fleet = Fleet(sandbox, "cluster", 0, ["save 900 1"])
+    with Supervisor(fleet.servers):
+        outcome = fleet.run("restart", "--limit", fleet.servers[0].name, "--check")
+    assert "ALL shards stop" in outcome.findings["downtime"]["message"]

@@ -1,6 +1,8 @@
 """--at-restart: settings that go into the file alone. No CONFIG SET vouches for them, so the server's program does."""
 
+import shlex
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 from remedis.core.errors import Failure, FileAccessError
@@ -8,7 +10,13 @@ from remedis.core.results import Finding
 from remedis.core.text import first_few, is_secret
 from remedis.framework.context import PlanContext
 from remedis.server.conf import join_words
-from remedis.toolkit.config.at_start import awaits_restart, data_left_behind, harm_at_start, needs_restart
+from remedis.toolkit.config.at_start import (
+    awaits_restart,
+    data_files_at_start,
+    data_left_behind,
+    harm_at_start,
+    needs_restart,
+)
 from remedis.toolkit.config.files import ConfigFiles
 from remedis.toolkit.config.goals import Goal
 from remedis.toolkit.config.loading import WITH_SIDE_EFFECTS, missing_path
@@ -35,9 +43,7 @@ def plan_at_restart(
             allow_eviction and goal.name == "maxmemory"
         ):
             raise Failure(f"{harm}. Nothing was changed.")
-        if _has_data_on_disk_alone(context) and (harm := data_left_behind(context.server, goal.name, goal.value)):
-            live_or = "live, or " if _can_move_its_data_live(context, goal.name) else ""
-            raise Failure(f"{harm}. Change that {live_or}while the server is a replica. Nothing was changed.")
+        yield from _check_data_files(context, goal)
         if goal.name.startswith(_TRIED_LATE) and not needs_restart(goal.name, context.server):
             raise Failure(
                 f"only the running server can tell whether it would start with this {goal.name}. Set it without "
@@ -54,6 +60,18 @@ def plan_at_restart(
                 said = "its value is refused" if is_secret(goal.name) else objection.reason
                 raise Failure(f"the server would not start with this {goal.name}: {said}. Nothing was changed.")
         yield awaits_restart(context, goal.name, live[goal.name], goal.value)
+
+
+def _check_data_files(context: PlanContext, goal: Goal) -> Iterator[Finding]:
+    """Raise Failure if a primary would not find its saved data with this goal. Warn on another server that has keys."""
+    if not (harm := data_left_behind(context.server, goal.name, goal.value)):
+        return
+    if _has_data_on_disk_alone(context):
+        live_or = "live, or " if _can_move_its_data_live(context, goal.name) else ""
+        raise Failure(f"{harm}. Change that {live_or}while the server is a replica. Nothing was changed.")
+    if context.server.databases():
+        message = f"{harm}. Restart it before it becomes a primary that saves its data"
+        yield Finding("restart-would-lose", "warning", goal.name, message)
 
 
 def check_comeback(context: PlanContext, goals: Sequence[Goal]) -> Iterator[Finding]:
@@ -86,6 +104,22 @@ def check_comeback(context: PlanContext, goals: Sequence[Goal]) -> Iterator[Find
     if moves:
         message = f"{moves[0]}. `restart` refuses that, so move its clients and restart it by hand"
         yield Finding("moves-at-restart", "warning", context.host.name, message)
+
+
+def require_files_that_stay(context: PlanContext, new: Mapping[str, str]) -> None:
+    """Raise Failure if these settings turn the AOF or snapshots on, while the files name another place for them."""
+    read = ["dir", "appendfilename", "appenddirname"] if new.get("appendonly", "").lower() == "yes" else []
+    if new.get("save", "").strip('" ') and context.server.setting("save") == "":
+        read += ["dir", "dbfilename"]
+    with suppress(FileAccessError):
+        if not (read and context.host.file_access) or (files := ConfigFiles(context)).arguments is None:
+            return
+        for name, value in data_files_at_start(files):
+            if name in read and name not in new and (live := context.server.setting(name)) not in (None, value):
+                raise Failure(
+                    f"it would save its data with `{name} {live}`, and look for it with `{name} {value}` after a "
+                    f"restart. Restart it first, or add --set {shlex.quote(f'{name}={live}')}. Nothing was changed."
+                )
 
 
 def _can_move_its_data_live(context: PlanContext, name: str) -> bool:

@@ -16,7 +16,7 @@ from remedis.framework.events import Bookkeeping, Event, Step, Summary, subjects
 from remedis.framework.operation import Behaviour, Impact, Operation
 from remedis.framework.views import Layout
 from remedis.inventory.host import Host
-from remedis.operations.settings.harden.at_restart import check_comeback, plan_at_restart
+from remedis.operations.settings.harden.at_restart import check_comeback, plan_at_restart, require_files_that_stay
 from remedis.operations.settings.harden.connections import require_free_connections
 from remedis.operations.settings.harden.disk import (
     require_loadable_aof,
@@ -208,6 +208,10 @@ class Harden(Operation[HardenWork]):
         ]
         self._require_harmless(context, changes + at_restart)
         self._require_own_data_files(context, {goal.name: goal.value for goal in differing})
+        turned = {
+            goal.name: goal.value for goal in goals if goal in unmet or goal.name in DATA_FILES.keys() - {"appendonly"}
+        }
+        require_files_that_stay(context, turned)
         yield from check_comeback(context, [goal for goal in differing if goal.name in file_only])
         yield from warn_of_side_effects(changes + at_restart)
         yield from warn_of_new_address(context.server, changes + at_restart)

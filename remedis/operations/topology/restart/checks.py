@@ -6,7 +6,7 @@ from collections.abc import Collection, Generator, Iterator
 from remedis.core.errors import Failure, FileAccessError
 from remedis.core.results import Finding
 from remedis.core.text import count, first_few
-from remedis.core.units import format_size
+from remedis.core.units import format_duration, format_size
 from remedis.framework.context import PlanContext
 from remedis.keyspace.members import Member
 from remedis.operations.topology.restart.growth import check_growth
@@ -92,9 +92,8 @@ def check_server(context: PlanContext, group: Group, member: Member, roles: Role
     if primary and is_saved_first:
         yield Finding("forks", "info", member.name, "forks to write its AOF anew first, and lags behind meanwhile")
     if not primary and role.serves:
-        message = "has no replica, so its keys are away until it has loaded them"
         saving = f". Before that it forks for {command}, and writes wait until that has ended"
-        yield Finding("downtime", "warning", member.name, message + saving * is_saved_first)
+        yield Finding("downtime", "warning", member.name, _downtime(group, member) + saving * is_saved_first)
     elif member.is_primary and not (group.is_cluster or group.sentinels):
         message = "nothing tells its clients of a failover, so their writes fail until it is back and has caught up"
         yield Finding("downtime", "warning", member.name, message)
@@ -110,6 +109,15 @@ def check_server(context: PlanContext, group: Group, member: Member, roles: Role
             "maxmemory on it and its replicas first"
         )
         yield Finding("near-maxmemory", "warning", member.name, message)
+
+
+def _downtime(group: Group, member: Member) -> str:
+    """Return in words what is away while a primary without a replica restarts: its keys, or the whole cluster."""
+    message = "has no replica, so its keys are away until it has loaded them"
+    if len(group.primaries) > 1 and member.server.setting("cluster-require-full-coverage") == "yes":
+        timeout = format_duration(int(member.server.setting("cluster-node-timeout") or 0) / 1000)
+        message += f". If that takes over {timeout}, ALL shards stop meanwhile, by cluster-require-full-coverage"
+    return message
 
 
 def _would_answer_without_its_data(group: Group, member: Member) -> bool:

@@ -189,7 +189,8 @@ def _actions(
             yield from check_server(context, group, member, before)
             actions.append(RestartServer(goal, member.host, role.primary, role.next_release or role.release))
         else:
-            action = yield from action_for(context, group, before, transition)
+            restarted = [each.host.name for each in actions if isinstance(each, RestartServer)]
+            action = yield from action_for(context, group, before, transition, restarted=restarted)
             if isinstance(action, HandOver) and goal.primary:
                 action = HandOverUntold(action.primary, action.promotion, goal)
             actions.append(action)
