@@ -15,7 +15,7 @@ from pydantic.fields import FieldInfo
 
 from remedis.core.errors import UsageError
 from remedis.core.globs import unambiguous_glob
-from remedis.core.text import HIDDEN, did_you_mean, hide_url_passwords, is_secret, parse_name, show
+from remedis.core.text import HIDDEN, Verbatim, did_you_mean, hide_url_passwords, is_secret, parse_name, show
 from remedis.core.units import exact_duration, exact_size, parse_duration, parse_size
 
 T = TypeVar("T")
@@ -161,6 +161,8 @@ def _filled(value: object) -> str:
 
 def _name(value: object) -> bytes:
     """Return an option's value as the name of a key, with its escapes resolved."""
+    if isinstance(value, Verbatim):
+        return value.encode()
     return value if isinstance(value, bytes) else parse_name(_filled(value))
 
 

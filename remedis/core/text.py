@@ -38,6 +38,10 @@ def show_all(names: Sequence[bytes]) -> list[str]:
     return [show(name) for name in names]
 
 
+class Verbatim(str):
+    """Text from a server that is in quotes of its own. As a key's name, it keeps them."""
+
+
 def parse_name(text: str) -> bytes:
     """Return the bytes of a key name, undoing `show`. Escapes are resolved only if the text is in double quotes."""
     raw = text.encode(errors="surrogateescape")  # UTF-8 whatever the locale, as in `show`

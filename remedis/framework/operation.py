@@ -65,6 +65,7 @@ class Operation(Options, Generic[Work]):
     takes_keys_from_plan: ClassVar[bool] = False
     # Under `serial`, a keyspace gets this report from its first member alone, as it gets any change.
     once_per_keyspace: ClassVar[bool] = False
+    keeps_its_goal: ClassVar[bool] = False  # whether an unfinished goal outlasts other tasks that share its lock
     recorded: ClassVar[bool] = True  # whether its runs go into the history
     no_undo: ClassVar[str] = "it keeps no record to undo it by"  # what `undo` says of a step without `undo_by`
 

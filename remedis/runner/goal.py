@@ -18,7 +18,8 @@ class GoalKeeper:
     def __init__(self, operation: Operation[Any], context: PlanContext) -> None:
         self._operation = operation
         self._context = context
-        self._name = f"goal:{operation.lock_name() or operation.task()}"
+        shared_name = f"goal:{operation.lock_name() or operation.task()}"
+        self._name = f"own-goal:{operation.task()}" if operation.keeps_its_goal else shared_name
         self._has_goal = type(operation).resolve_goal is not Operation.resolve_goal
 
     def resolve(self, of_earlier_batch: Any) -> None:

@@ -26,6 +26,7 @@ class Rebalance(RebalanceOptions, Operation[Action]):
 
     scope: ClassVar[Scope] = Scope.TOPOLOGY
     impact: ClassVar[Impact] = Impact.REMOVES
+    keeps_its_goal: ClassVar[bool] = True  # a failover or a restart does not call a drain off
     no_undo: ClassVar[str] = "it has lost nothing; another rebalance moves slots again"
     example: ClassVar[str] = "remedis rebalance --limit wallet --by bytes --check"
 

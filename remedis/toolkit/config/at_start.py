@@ -27,7 +27,7 @@ _ALWAYS = """
 """.split()  # noqa: SIM905
 _BEFORE_6_2 = ("port", "bind", "tls-port")
 _PROTECTED = ("dir", "dbfilename")  # from Redis 7.0 on, unless enable-protected-configs allows them
-_DATABASES = ("databases", "cluster-databases")
+DATABASES = {"databases": "16", "cluster-databases": "1"}  # each with its default
 # The settings that say where a server finds its data, each with the value that it has if nothing names it.
 DATA_FILES = {
     "appendonly": "no",
@@ -76,7 +76,7 @@ def harm_at_start(server: ReadOnlyServer, name: str, value: str) -> str | None:
     becomes_a_node = name == "cluster-enabled" and value.lower() == "yes" and server.setting(name) == "no"
     if becomes_a_node and (server.info("replication")["role"] != "master" or any(server.databases())):
         return "it is a replica or has keys outside database 0, so with `cluster-enabled yes` it would not start"
-    if name in _DATABASES and value.isdecimal() and (highest := max(server.databases(), default=0)) >= int(value):
+    if name in DATABASES and value.isdecimal() and (highest := max(server.databases(), default=0)) >= int(value):
         return f"database {highest} holds keys, so with `{name} {value}` it would not start"
     if name == "maxmemory":
         memory = Memory.of(server)
@@ -108,7 +108,7 @@ def harms_at_start(files: ConfigFiles, server: ReadOnlyServer, *, has_the_only_c
     """Yield what a restart with the files and the command line as they are would do to the data."""
     if files.main and (fault := next(startup_faults(files.load(), server.release), None)):
         yield Harm(f"it would not start: {fault}")
-    for name in ("appendonly", "maxmemory", *_DATABASES, "repl-backlog-size"):
+    for name in ("appendonly", "maxmemory", *DATABASES, "repl-backlog-size"):
         if (value := files.at_start(name)) and (harm := harm_at_start(server, name, value)):
             yield Harm(harm, "appendonly=yes" if name == "appendonly" else _keeping(server, name))
     yield from data_missed_at_start(files, server) if has_the_only_copy else ()

@@ -228,3 +228,18 @@ def test_one_element_may_move_between_two_long_lists(send, db):
     for key in ("a", "b"):
         db.rpush(key, *range(6000))
     assert send(["RPOPLPUSH", "a", "b"]).code == 0
+
+
+@pytest.mark.any_server
+@pytest.mark.parametrize(
+    "step",
+    [{"delete": {"key": "{{ r.reply }}"}}, {"delete": {"key": "{{ item }}"}, "loop": "{{ r.reply }}"}],
+    ids=["list", "loop"],
+)
+def test_a_reply_in_quotes_names_the_key_with_the_quotes(server, db, tmp_path, step):
+    db.mset({'"k"': 1, "k": 1})
+    db.sadd("doomed", '"k"')
+    steps = [{"redis": {"command": ["SMEMBERS", "doomed"]}, "register": "r"}, step]
+    (book := tmp_path / "book.yml").write_text(json.dumps([{"hosts": "all", "tasks": steps}]))
+    assert remedis("play", book, "--url", server.url, "--yes").code == 0
+    assert sorted(db.keys()) == [b"doomed", b"k"]

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.support.cli import remedis
 from tests.support.fleets import Fleet
 from tests.support.servers import client
 
@@ -146,3 +147,16 @@ def test_an_aof_needs_only_the_rights_of_the_default_user_and_not_its_login(sand
     outcome = harden(with_default_user(sandbox, "off"), "appendonly=yes")
     assert outcome.code == 0
     assert "side-effect" not in outcome.findings
+
+
+def test_an_old_name_of_a_setting_gets_the_same_checks(server, db):
+    db.set("key", 1)
+    outcome = remedis("harden", "--url", server.url, "--only", "--set", "min-slaves-to-write=2")
+    assert outcome.code == 1
+    assert db.set("key", 2)
+
+
+def test_the_last_port_is_not_closed(server):
+    outcome = remedis("harden", "--url", server.url, "--only", "--set", "port=0")
+    assert outcome.code == 1
+    assert "listen nowhere" in outcome.text

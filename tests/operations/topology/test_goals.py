@@ -132,6 +132,21 @@ def test_a_shard_is_drained_though_its_primary_fails_over_meanwhile(sandbox):
 
 @pytest.mark.slow
 @pytest.mark.any_server
+def test_a_drain_that_has_failed_goes_on_after_a_planned_failover(sandbox):
+    fleet = Fleet(sandbox, "cluster")
+    source, successor = fleet.servers[0], fleet.replica
+    source.call("ACL", "SETUSER", "default", "-cluster|setslot")
+    assert fleet.run("rebalance", "--drain", "node-1", "--duty", 100).code == 1
+    source.call("ACL", "SETUSER", "default", "+@all")
+    assert fleet.run("rebalance", "--repair").code == 0
+    assert fleet.run("failover", "--limit", "node-1").code == 0
+    outcome = fleet.run("rebalance", "--drain", "node-1", "--duty", 100)
+    assert outcome.code == 0, outcome.text
+    assert own(successor).ranges == []
+
+
+@pytest.mark.slow
+@pytest.mark.any_server
 def test_an_approved_rebalance_that_falls_short_says_why(sandbox, tmp_path):
     fleet = Fleet(sandbox, "cluster", 0)
     load_incident_b(fleet.servers, 3000)

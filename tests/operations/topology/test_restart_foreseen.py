@@ -112,3 +112,15 @@ def test_a_shard_without_a_replica_is_said_to_stop_the_whole_cluster(sandbox):
     with Supervisor(fleet.servers):
         outcome = fleet.run("restart", "--limit", fleet.servers[0].name, "--check")
     assert "ALL shards stop" in outcome.findings["downtime"]["message"]
+
+
+def test_an_undo_does_not_put_back_a_value_with_which_the_data_would_not_load(sandbox):
+    fleet = Fleet(sandbox, "plain", 0, ["databases 2"])
+    (server,) = fleet.servers
+    assert at_restart(fleet, "databases=16").code == 0
+    server.restart()
+    server.connect(5).call("SET", "key", 1)
+    outcome = fleet.run("harden", "--undo")
+    assert outcome.code == 1
+    assert "database 5 holds keys" in outcome.text
+    assert "databases 16" in server.config_file.read_text()

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from remedis.core.text import HIDDEN, is_secret, parse_name, quote, show
+from remedis.core.text import HIDDEN, Verbatim, is_secret, parse_name, quote, show
 
 
 def names(text: str) -> frozenset[str]:
@@ -56,7 +56,9 @@ def as_word(reply: bytes) -> str:
         text = reply.decode()
     except UnicodeDecodeError:
         return quote(reply)
-    return text if as_bytes(text) == reply else quote(reply)
+    if as_bytes(text) != reply:
+        return quote(reply)
+    return text if parse_name(text) == reply else Verbatim(text)
 
 
 def without_values(command: Sequence[str]) -> list[str]:

@@ -1,7 +1,7 @@
 """--at-restart: settings that go into the file alone. No CONFIG SET vouches for them, so the server's program does."""
 
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -11,13 +11,15 @@ from remedis.core.text import first_few, is_secret
 from remedis.framework.context import PlanContext
 from remedis.server.conf import join_words
 from remedis.toolkit.config.at_start import (
+    DATA_FILES,
+    DATABASES,
     awaits_restart,
     data_files_at_start,
     data_left_behind,
     harm_at_start,
     needs_restart,
 )
-from remedis.toolkit.config.files import ConfigFiles
+from remedis.toolkit.config.files import ConfigFiles, Edit
 from remedis.toolkit.config.goals import Goal
 from remedis.toolkit.config.loading import WITH_SIDE_EFFECTS, missing_path
 from remedis.toolkit.config.logins import unsaved_logins
@@ -39,11 +41,7 @@ def plan_at_restart(
     for goal in goals:
         if goal.met_by(live[goal.name]):
             continue
-        if (harm := harm_at_start(context.server, goal.name, goal.value)) and not (
-            allow_eviction and goal.name == "maxmemory"
-        ):
-            raise Failure(f"{harm}. Nothing was changed.")
-        yield from _check_data_files(context, goal)
+        yield from _check_data(context, goal, allow_eviction=allow_eviction)
         if goal.name.startswith(_TRIED_LATE) and not needs_restart(goal.name, context.server):
             raise Failure(
                 f"only the running server can tell whether it would start with this {goal.name}. Set it without "
@@ -62,8 +60,27 @@ def plan_at_restart(
         yield awaits_restart(context, goal.name, live[goal.name], goal.value)
 
 
-def _check_data_files(context: PlanContext, goal: Goal) -> Iterator[Finding]:
-    """Raise Failure if a primary would not find its saved data with this goal. Warn on another server that has keys."""
+def check_undone_files(
+    context: PlanContext, texts: Mapping[str, str], names: Iterable[str], *, allow_eviction: bool
+) -> Iterator[Finding]:
+    """Raise Failure if a start from the files' old `texts` would lose data, by one of these settings.
+
+    The server may have restarted with the new value since, and its data may need that now.
+    """
+    then = ConfigFiles(context).after(Edit(new=dict(texts)))
+    for name in names:
+        if value := then.at_start(name) or DATA_FILES.get(name) or DATABASES.get(name):
+            yield from _check_data(context, Goal(name, value), allow_eviction=allow_eviction)
+
+
+def _check_data(context: PlanContext, goal: Goal, *, allow_eviction: bool) -> Iterator[Finding]:
+    """Raise Failure if a start with this goal would fail, evict, or miss a primary's saved data.
+
+    Yield a warning if another server that has keys would miss its data.
+    """
+    is_accepted = allow_eviction and goal.name == "maxmemory"
+    if not is_accepted and (harm := harm_at_start(context.server, goal.name, goal.value)):
+        raise Failure(f"{harm}. Nothing was changed.")
     if not (harm := data_left_behind(context.server, goal.name, goal.value)):
         return
     if _has_data_on_disk_alone(context):

@@ -1,4 +1,4 @@
-"""The setting by which a server refuses new connections."""
+"""The settings by which a server refuses new connections."""
 
 from collections.abc import Sequence
 
@@ -6,6 +6,17 @@ from remedis.core.errors import Failure
 from remedis.core.results import Change
 from remedis.core.text import count
 from remedis.server.connection import ReadOnlyServer
+
+_LISTENERS = ("port", "tls-port", "unixsocket")
+
+
+def require_a_listener(server: ReadOnlyServer, changes: Sequence[Change]) -> None:
+    """Raise Failure if the changes close a server's last port or socket. Nobody could open it again."""
+    new = {change.subject: str(change.after) for change in changes if change.subject in _LISTENERS}
+    if new and all(new.get(name, server.setting(name)) in (None, "", "0") for name in _LISTENERS):
+        raise Failure(
+            "it would listen nowhere, and would not start again; nothing was changed. Open another port first"
+        )
 
 
 def require_free_connections(server: ReadOnlyServer, changes: Sequence[Change]) -> None:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
@@ -16,8 +16,13 @@ from remedis.framework.events import Bookkeeping, Event, Step, Summary, subjects
 from remedis.framework.operation import Behaviour, Impact, Operation
 from remedis.framework.views import Layout
 from remedis.inventory.host import Host
-from remedis.operations.settings.harden.at_restart import check_comeback, plan_at_restart, require_files_that_stay
-from remedis.operations.settings.harden.connections import require_free_connections
+from remedis.operations.settings.harden.at_restart import (
+    check_comeback,
+    check_undone_files,
+    plan_at_restart,
+    require_files_that_stay,
+)
+from remedis.operations.settings.harden.connections import require_a_listener, require_free_connections
 from remedis.operations.settings.harden.disk import (
     require_loadable_aof,
     require_working_snapshots,
@@ -40,6 +45,7 @@ from remedis.operations.settings.harden.side_effects import (
 )
 from remedis.operations.settings.harden.undo import Reversal, apply_undo, plan_undo
 from remedis.operations.settings.harden.unguard import note_guard
+from remedis.server.conf import canonical
 from remedis.server.connection import ReadOnlyServer
 from remedis.state.history import UndoBy
 from remedis.toolkit.config import buffer_limits, guard, ledger, neighbours
@@ -141,10 +147,7 @@ class Harden(Operation[HardenWork]):
         if self.undo:
             for event in plan_undo(context, self.run, force_rewrite=self.persist == "rewrite"):
                 if isinstance(event, Step):
-                    self._require_harmless(context, event.work.changes)
-                    self._require_own_data_files(
-                        context, {each.subject: str(each.after) for each in event.work.changes}
-                    )
+                    yield from self._check_reversal(context, event.work)
                 yield Step(event.work, event.effects, idempotent=False) if isinstance(event, Step) else event
             return
         goals = goals_for(context.host, self.set)
@@ -162,6 +165,16 @@ class Harden(Operation[HardenWork]):
             goals = [goal for goal in goals if goal.name in self.set]
         goals = yield from self._possible_goals(context.server, goals, live)
         yield from self._plan_goals(context, goals, live)
+
+    def _check_reversal(self, context: PlanContext, reversal: Reversal) -> Iterator[Finding]:
+        """Hold an undo to the checks of any change: raise Failure if it would do harm, and warn of side effects."""
+        self._require_harmless(context, reversal.changes)
+        self._require_own_data_files(context, {each.subject: str(each.after) for each in reversal.changes})
+        yield from warn_of_side_effects(reversal.changes)
+        if reversal.texts:
+            texts = {path: restored for path, (_, restored) in reversal.texts.items()}
+            file_only = sorted(reversal.undo.saved.keys() - {change.subject for change in reversal.changes})
+            yield from check_undone_files(context, texts, file_only, allow_eviction=self.allow_eviction)
 
     def _plan_without_config(self, context: PlanContext, goals: list[Goal]) -> Iterator[Step[HardenWork] | Event]:
         """Plan for a server that hides CONFIG: yield findings that say what to set by hand or with --at-restart.
@@ -215,7 +228,7 @@ class Harden(Operation[HardenWork]):
         yield from check_comeback(context, [goal for goal in differing if goal.name in file_only])
         yield from warn_of_side_effects(changes + at_restart)
         yield from warn_of_new_address(context.server, changes + at_restart)
-        yield from warn_of_refused_reads(context.server, changes)
+        yield from warn_of_refused_reads(context.server, _by_canonical_names(changes))
         yield from warn_of_skipped_writes(context.server, changes)
         if context.run.check or not (changes or outcome.effects):
             yield from _report(len(changes), outcome, would=context.run.check)
@@ -229,6 +242,8 @@ class Harden(Operation[HardenWork]):
 
     def _require_harmless(self, context: PlanContext, changes: Sequence[Change]) -> None:
         """Raise Failure if the changes would block writes or connections, or put maxmemory below the memory in use."""
+        changes = _by_canonical_names(changes)
+        require_a_listener(context.server, changes)
         require_replicas(context.server, changes)
         require_working_snapshots(context.server, changes)
         require_free_connections(context.server, changes)
@@ -452,6 +467,11 @@ def _held_back_by(refused: str) -> dict[str, str]:
     """
     names = MEMORY_SETTINGS if refused in MEMORY_SETTINGS else ()
     return dict.fromkeys(names, f"left as it is, since {refused} was refused")
+
+
+def _by_canonical_names(changes: Sequence[Change]) -> list[Change]:
+    """Return the changes with an alias such as min-slaves-to-write replaced by the name that the checks know."""
+    return [each if guard.user_of(each.subject) else replace(each, subject=canonical(each.subject)) for each in changes]
 
 
 def _change(name: str, before: str, after: str) -> Change:

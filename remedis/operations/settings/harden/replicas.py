@@ -38,17 +38,16 @@ def require_replicas(server: ReadOnlyServer, changes: Sequence[Change]) -> None:
 
 
 def warn_of_new_address(server: ReadOnlyServer, changes: Sequence[Change]) -> Iterator[Finding]:
-    """Yield a warning for each port or bind address that a server with replicas gives up.
+    """Yield a warning for each port or bind address that a server gives up.
 
-    The replicas stay connected, so the harm shows only when they must connect again.
+    Its clients and replicas stay connected, so the harm shows only when they must connect again.
     """
     for change in (change for change in changes if change.subject in _ADDRESS):
         given_up = set(str(change.before).split()) - {"0", *str(change.after).split()}
-        if given_up and (replicas := len(list(replicas_in(server.info("replication"))))):
-            message = (
-                f"it has {count(replicas, 'replica')}. A replica or client that knows only the old value stays "
-                "connected, but cannot connect again"
-            )
+        if given_up:
+            replicas = len(list(replicas_in(server.info("replication"))))
+            message = f"it has {count(replicas, 'replica')}. A replica or client" if replicas else "a client"
+            message += " that knows only the old value stays connected, but cannot connect again"
             yield Finding("address-changes", "warning", change.subject, message)
 
 

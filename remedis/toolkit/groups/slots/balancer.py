@@ -27,6 +27,8 @@ from remedis.toolkit.keys.headroom import Memory
 
 _PATIENCE = 5.0  # seconds for gossip, before a disagreement that we found is a refusal
 
+_NOT_A_PRIMARY = "is a replica, so nothing is drained for it. If it has only failed over, drain its primary instead"
+
 
 class Balancer:
     """One attempt at a cluster. After a fault a new one starts from what the nodes and the journal say."""
@@ -235,7 +237,7 @@ class Balancer:
             raise Failure("every primary is to be drained, so the slots have nowhere to go")
         for name in self._options.drain:
             if not self._drains.get(name):
-                yield Finding("not-a-primary", "info", name, "is a replica, so it has no slots to drain")
+                yield Finding("not-a-primary", "warning", name, _NOT_A_PRIMARY)
         for primary in self.cluster.primaries:
             for replica in (each for each in self.cluster.replicas_of(primary) if weight_of(each) != 1):
                 if weight_of(replica) != weight_of(primary):
