@@ -26,7 +26,7 @@ from remedis.toolkit.groups.settings import (
     replicas_needed,
     require_as_much,
 )
-from remedis.toolkit.keys.headroom import Memory, harm_of_larger_backlog
+from remedis.toolkit.keys.headroom import Memory, harm_of_larger_backlog, is_out_of_memory
 
 # The record of a replica that may have gaps, from before the restart that clears its count of rejected commands.
 AWAITS_FULL_SYNC = "awaits-full-sync"
@@ -294,7 +294,7 @@ def refusal_of_writes(member: Member, replicas: int) -> str | None:
 
     It adds maxmemory to the causes of `refusal_by_settings`. Where CONFIG is hidden, it goes by INFO alone.
     """
-    if 0 < (memory := Memory.of(member.server)).limit < memory.used and not memory.evicts:
+    if is_out_of_memory(member.server, Memory.of(member.server)):
         return "it is over its maxmemory"
     if member.server.config("port"):
         return refusal_by_settings(member, replicas)

@@ -68,6 +68,14 @@ class Memory:
             )
 
 
+def is_out_of_memory(server: ReadOnlyServer, memory: Memory) -> bool:
+    """Return whether a server is over its maxmemory and has no key that it may evict, so a primary refuses writes."""
+    if not 0 < memory.limit < memory.used:
+        return False
+    evictable = "keys" if memory.policy.startswith("allkeys") else "expires"
+    return not (memory.evicts and any(int(fields[evictable]) for fields in server.databases().values()))
+
+
 def harm_of_larger_backlog(server: ReadOnlyServer, size: int, before: int) -> str | None:
     """Return how a replication backlog of `size` bytes, in place of `before`, would overfill a server, or None.
 

@@ -6,6 +6,7 @@ from remedis.sandbox.broken import watched_group
 from remedis.sandbox.incidents import start_shop
 from remedis.sandbox.servers import HOST, wait_until
 from remedis.server.info import as_dict
+from tests.support.cli import remedis
 from tests.support.repair import Patient
 from tests.support.servers import client
 
@@ -88,3 +89,12 @@ def test_a_hand_over_that_the_sentinels_have_missed_is_finished(sandbox):
     assert f"replicaof {HOST} {new.port}" in old.config_file.read_text()
     assert "replicaof" not in new.config_file.read_text()
     assert not client(old).client_list(client_id=[str(connection)])
+
+
+def test_a_full_primary_whose_keys_have_no_ttl_to_be_evicted_by_is_not_called_sound(sandbox):
+    primary = sandbox.server("maxmemory-policy volatile-lru")
+    primary.call("SET", "lasting", bytes(4 * 2**20))
+    primary.call("CONFIG", "SET", "maxmemory", "3mb")
+    outcome = remedis("repair", "--url", primary.url, "--yes")
+    assert outcome.code == 1
+    assert "over its maxmemory" in outcome.text

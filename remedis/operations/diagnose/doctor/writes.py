@@ -9,6 +9,7 @@ from remedis.operations.diagnose.doctor.check import CheckContext
 from remedis.operations.diagnose.doctor.memory import raise_limit
 from remedis.server.info import parse_fields
 from remedis.toolkit.groups.writes import disk_refusal
+from remedis.toolkit.keys.headroom import is_out_of_memory
 
 _CODE = "writes-refused"
 _REFUSALS = {
@@ -63,10 +64,7 @@ def _disk(check: CheckContext) -> Iterator[Finding]:
 def _memory(check: CheckContext) -> Iterator[Finding]:
     """Yield a finding if a primary is over maxmemory and can evict nothing."""
     usage = check.memory
-    if not (check.is_primary and usage.limit and usage.used > usage.limit):
-        return
-    evictable = "keys" if usage.policy.startswith("allkeys") else "expires"
-    if usage.evicts and any(int(fields[evictable]) for fields in check.server.databases().values()):
+    if not (check.is_primary and is_out_of_memory(check.server, usage)):
         return
     message = (
         f"it uses {format_size(usage.used)}, which is over its maxmemory of {format_size(usage.limit)}, and can evict "

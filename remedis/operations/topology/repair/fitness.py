@@ -10,7 +10,7 @@ from remedis.core.units import format_size
 from remedis.keyspace.members import Member
 from remedis.toolkit.groups.picture import takes_own_writes
 from remedis.toolkit.groups.successor import ALL_KEYS, missing_logins, refusal_of_writes, users_from
-from remedis.toolkit.keys.headroom import Memory
+from remedis.toolkit.keys.headroom import Memory, is_out_of_memory
 
 _FEW_KEYS = 100  # the last writes may well have deleted so many
 
@@ -50,13 +50,15 @@ def check_promotion(replica: Member, shard: Sequence[Member], to: str | None) ->
         if replica.name != to:
             raise Failure(f"{replica.name} {lack}. It may have evicted some, or been written to. Choose with --to")
         yield Finding("replica-differs", "warning", replica.name, f"{lack}. Clients will miss the others")
-    if _is_overfull(memory := Memory.of(replica.server)):
+    memory = Memory.of(replica.server)
+    evicts = memory.evicts and not is_out_of_memory(replica.server, memory)
+    if evicts and _is_overfull(memory):
         raise Failure(
             f"{replica.name} holds {format_size(memory.used)} and has a maxmemory of {format_size(memory.limit)}, so "
             f"as the primary it would evict keys ({memory.policy}), also from its replicas. Raise that with CONFIG SET "
             "maxmemory first"
         )
-    if memory.evicts and not memory.room:
+    if evicts and not memory.room:
         message = (
             f"holds {format_size(memory.used)} of its maxmemory of {format_size(memory.limit)}, so as the primary it "
             "will evict keys for its buffers and its clients. To keep them, raise its maxmemory first"
