@@ -1,13 +1,13 @@
 """Removing the copy that is no longer needed, once the other has been seen on the primaries and their replicas."""
 
 from collections.abc import Generator, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import filterfalse
 
 from remedis.archive.format import Batch
 from remedis.core.errors import Failure, TransientError
 from remedis.core.results import Change, Finding
-from remedis.core.text import count, show
+from remedis.core.text import count, parse_name, show
 from remedis.framework.context import ApplyContext, PlanContext
 from remedis.framework.events import Event, Progress, Step, Summary, Tally
 from remedis.framework.operation import PlanAgain
@@ -15,7 +15,7 @@ from remedis.framework.steps import Action, Actions
 from remedis.operations.data.split.comparer import FieldState
 from remedis.operations.data.split.copy import CopyFields, SplitStep
 from remedis.operations.data.split.journal import SeenRows, other_splits
-from remedis.operations.data.split.lifetimes import with_changed_ttl
+from remedis.operations.data.split.lifetimes import expiring_early, with_changed_ttl
 from remedis.operations.data.split.limits import is_mass_deletion
 from remedis.operations.data.split.migration import SplitRun
 from remedis.operations.data.split.rules import Verdict
@@ -38,7 +38,7 @@ def plan_cleanup(split: SplitRun, context: PlanContext) -> Actions:
     """
     if split.journal.about.stage == "rolled-back":
         split.approval.require_removal(split.layout.pattern)
-        _require_own_pattern(split, context)
+        yield from _require_own_targets(split, context)
         keep_last_copies, length = False, 0
         if context.may_read_keys:
             length = split.keyspace.call(LENGTH_COMMANDS[split.layout.type], split.key)
@@ -55,18 +55,26 @@ def plan_cleanup(split: SplitRun, context: PlanContext) -> Actions:
     yield CloseJournal(split, [Change(f"journal of {show(split.key)}", "open", "closed")]).as_step()
 
 
-def _require_own_pattern(split: SplitRun, context: PlanContext) -> None:
-    """Raise Failure if another key was split into the same --into pattern, unless --prefer source is given.
+def _require_own_targets(split: SplitRun, context: PlanContext) -> Iterator[Progress]:
+    """Raise Failure if the --into pattern of another key's split matches a target, unless --prefer source is given.
 
     That split may rely on our targets, since it counts a target that already has its value as copied.
     """
-    into = split.journal.about.options.get("into")
     others = (other for other in other_splits(context, split.key) if other.stage not in ("new", "rolled-back"))
-    if split.prefer != "source" and any(other.options.get("into") == into for other in others):
-        raise Failure(
-            f"another key was split into {show(split.layout.pattern)} too, and these targets may be its only copy. "
-            "If the two keys have no field in common, add --prefer source"
-        )
+    patterns = {parse_name(other.options["into"]) for other in others}
+    if split.prefer == "source" or not patterns:
+        return
+    layout = replace(split.layout, protected=None)
+    for names in SeenRows(split.journal).unseen():
+        keys = {layout.place(name).key for name in names}
+        for pattern in patterns:
+            head, _, tail = pattern.partition(b"*")
+            if any(key.startswith(head) and key[len(head) :].endswith(tail) for key in keys):
+                raise Failure(
+                    f"another key was split into {show(pattern)} too, and these targets may be its only copy. "
+                    "If the two keys have no target in common, add --prefer source"
+                )
+        yield Progress("looking for targets of other splits")
 
 
 def _require_targets(split: SplitRun, *, check: bool) -> Generator[Step[Action] | Event, None, Verification]:
@@ -137,23 +145,37 @@ def _confirm_replicas(split: SplitRun, context: PlanContext) -> None:
 
 
 def _save_last_copies(split: SplitRun, verification: Verification, context: ApplyContext) -> Iterator[Event]:
-    """Archive in the state folder the source's fields that have no target, and warn of that.
+    """Archive in the state folder the source's fields that have no target or would outlive it, and warn of that.
 
-    Nothing shows whether the application has deleted those targets, or they were lost.
+    Nothing shows whether the application wants those targets gone.
     """
-    if not (names := verification.without_target):
-        return
     source = verification.source
     state = context.run.state
     path = state.folder / "split" / f"{state.run_id}.ndjson"
+    saved = []
+    if names := verification.without_target:
+        saved.append(f"{count(len(names), 'field')} without a target, such as {show(names[0])},")
+    if verification.expire_early:
+        saved.append(f"{count(verification.expire_early, 'field')} with a target that expires early")
+    if not saved:
+        return
     archiver = Archiver(context, path, "split")
-    for _, fields in source.read(names):
+    for fields in _last_copies(split, verification):
         items = [name if split.layout.type == "set" else [name, value] for name, (value, _) in fields.items()]
         if items:
             archiver.save_copy(Batch(source.key, split.layout.type, source.length, items))
-        yield Progress("saving the fields that have no target")
-    message = f"saved {count(len(names), 'field')} without a target, such as {show(names[0])}, in {path}"
-    yield Finding("last-copies-saved", "warning", show(source.key), message)
+        yield Progress("saving the fields that have no lasting target")
+    yield Finding("last-copies-saved", "warning", show(source.key), f"saved {' and '.join(saved)} in {path}")
+
+
+def _last_copies(split: SplitRun, verification: Verification) -> Iterator[Fields]:
+    """Yield, a page at a time, the source's fields that have no target or would outlive it."""
+    for _, fields in verification.source.read(verification.without_target):
+        yield fields
+    if verification.expire_early:  # they may be all the fields, so their names were not kept
+        for page in verification.source.pages():
+            states = [state for state in split.comparer.compare(list(page), page) if isinstance(state, FieldState)]
+            yield {state.name: page[state.name] for state in expiring_early(split.comparer, states)}
 
 
 class RemoveRetiredSource(SplitStep):
@@ -171,7 +193,7 @@ class RemoveRetiredSource(SplitStep):
         self._tried = False
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
-        """Wait for the replicas, archive the fields without a target unless --prefer target, and remove the source.
+        """Wait for the replicas, archive the last copies unless --prefer target, and remove the source.
 
         Yield the changes and a summary. After a fault, raise PlanAgain so that the targets are verified again.
         """

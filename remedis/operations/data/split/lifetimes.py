@@ -15,3 +15,10 @@ def with_changed_ttl(comparer: FieldComparer, states: Sequence[FieldState]) -> d
         for (state, given), actual in zip(written, expiries, strict=True)
         if outlives(actual, given) or outlives(given, actual)
     }
+
+
+def expiring_early(comparer: FieldComparer, states: Sequence[FieldState]) -> list[FieldState]:
+    """Return the states whose targets hold their fields' values, but expire before those fields."""
+    equal = [state for state in states if state.matches]
+    expiries = comparer.targets.expiries_at([state.cell.place for state in equal])
+    return [state for state, at in zip(equal, expiries, strict=True) if outlives(state.cell.expires_at, at)]

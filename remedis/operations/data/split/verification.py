@@ -8,6 +8,7 @@ from remedis.core.results import Finding, Severity
 from remedis.core.text import count, show
 from remedis.framework.events import Progress
 from remedis.operations.data.split.comparer import FieldComparer, FieldState
+from remedis.operations.data.split.lifetimes import expiring_early
 from remedis.operations.data.split.limits import many_are_gone
 from remedis.operations.data.split.rules import Verdict
 from remedis.operations.data.split.source import Source
@@ -28,6 +29,8 @@ class Verification:
         self.source = source
         self.counts: Counter[str] = Counter()
         self.without_target: list[bytes] = []  # the first fields of which the source has the last copy
+        self.expire_early = 0  # how many verified targets expire before their fields
+        self._first_to_expire_early = b""
         self._comparer = comparer
         self._accept_gone = accept_gone
         self._differences: list[Finding] = []
@@ -37,13 +40,19 @@ class Verification:
 
         Without `departed`, targets whose fields have left the source are not looked at.
         """
+        page: list[FieldState] = []
         for state in self._comparer.compare_all(self.source, "verifying", departed=departed):
-            if isinstance(state, Progress):
+            if isinstance(state, Progress):  # it ends each page
+                if early := expiring_early(self._comparer, page):
+                    self.expire_early += len(early)
+                    self._first_to_expire_early = self._first_to_expire_early or early[0].cell.place.key
+                page.clear()
                 yield state
             elif isinstance(state, Finding):
                 self._differs(state)
             else:
                 self._count(state)
+                page.append(state)
 
     @property
     def many_gone(self) -> bool:
@@ -52,11 +61,20 @@ class Verification:
         return not self._accept_gone and many_are_gone(self.counts["deleted_targets"], total)
 
     def findings(self, severity: Severity = "critical") -> Iterator[Finding]:
-        """Yield the first differences at this severity, and one for gone targets: a warning unless they are many."""
+        """Yield the first differences at this severity, and one for gone targets: a warning unless they are many.
+
+        Targets that expire before their fields are only a warning, since the application may want that.
+        """
         for finding in self._differences:
             yield Finding(finding.code, severity, finding.subject, finding.message)
         if gone := self.counts["deleted_targets"]:
             yield gone_finding(self.source, gone, severity if self.many_gone else "warning")
+        if self.expire_early:
+            message = (
+                f"{self.expire_early:,} of its fields would outlive their targets, such as "
+                f"{show(self._first_to_expire_early)}. Unless the application wants those TTLs, remove or extend them"
+            )
+            yield Finding("targets-expire-early", "warning", show(self.source.key), message)
 
     def require_complete(self) -> None:
         """Raise Failure if any difference was found, or too many targets are gone and that was not accepted."""
