@@ -39,7 +39,7 @@ def orphan_replica(sandbox: Sandbox) -> Servers:
 
 
 def replica_diverged(sandbox: Sandbox) -> Servers:
-    """Start a group and write to one replica, so that the primary's next command to that key fails there."""
+    """Start a group in which one replica has rejected a command of its primary, after a stray write to that key."""
     primary, replica, _ = servers = _group(sandbox)
     replica.call("CONFIG", "SET", "replica-read-only", "no")
     replica.call("SET", "refunds", "none")

@@ -346,7 +346,7 @@ class _Planner(PagePlanner):
     def _largest_element(self, key: bytes, kind: str, length: int, size: int) -> int:
         """Estimate the bytes of the largest element, in a key of `length` elements and `size` bytes.
 
-        No value is read. Only a hash of few fields is measured; for any other key this goes by the mean.
+        No value is read. Only a hash of few fields is measured; for any other key it is 3/4 of the mean.
         """
         reader = self._remover.reader
         try:

@@ -167,7 +167,7 @@ class Harden(Operation[HardenWork]):
         yield from self._plan_goals(context, goals, live)
 
     def _check_reversal(self, context: PlanContext, reversal: Reversal) -> Iterator[Finding]:
-        """Hold an undo to the checks of any change: raise Failure if it would do harm, and warn of side effects."""
+        """Raise Failure if an undo's live values or restored files would do harm, and warn of side effects."""
         self._require_harmless(context, reversal.changes)
         self._require_own_data_files(context, {each.subject: str(each.after) for each in reversal.changes})
         yield from warn_of_side_effects(reversal.changes)

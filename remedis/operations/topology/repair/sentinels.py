@@ -118,7 +118,7 @@ def _password_for_sentinels(group: Group) -> str:
 def _name_for(command: str, names: set[str]) -> str:
     """Return the name that Sentinel is to use for a command, given the `names` that it has on the servers.
 
-    Raise Failure if they differ, or if the command is switched off and Sentinel needs it.
+    Raise Failure if they differ, or if it is switched off. Only CONFIG may be off, and then gets the name ECHO.
     """
     if len(names) > 1:
         raise Failure(f"the servers have different names for {command}, and Sentinel can use only one")
