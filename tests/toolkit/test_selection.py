@@ -310,3 +310,11 @@ def test_a_csv_of_keys_with_a_title_above_its_header(server, db, tmp_path):
     (path := tmp_path / "keys.csv").write_text("sep=,\nOld keys\n\ndatabase,type,key\n0,string,a\n")
     assert remedis("delete", "--url", server.url, "--keys-from", path, "--yes").code == 0
     assert db.keys() == [b"Old keys"]
+
+
+def test_one_large_field_among_small_ones_does_not_pass_for_many(server, db):
+    for number in range(20):
+        db.hset(f"h:{number}", mapping={**dict.fromkeys(range(12_000), 1), f"blob:{number}": bytes(1_200_000)})
+    outcome = remedis("delete", "--url", server.url, "--match", "h:*", "--min-size", "3mb", "--yes")
+    assert outcome.code == 0, outcome.text
+    assert db.dbsize() == 20

@@ -95,7 +95,7 @@ class ServerFilters:
             keys, undecided = self._idle.judge(keys, ask_replicas=untouched)
         if not (choice.min_size and untouched and keys):
             return Selected(keys, undecided)
-        sizes = dict(zip(keys, self.sizer.measure(keys), strict=True))
+        sizes = self.sizer.measure_against(keys, choice.min_size)
         if not self.sizer.knows_sizes:
             if not self.reading_hides_use:  # a check, which lists them all; the run measures them
                 return Selected(keys, undecided)

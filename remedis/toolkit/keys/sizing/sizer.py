@@ -81,6 +81,16 @@ class KeySizer:
                 found[index] = size
         return found
 
+    def measure_against(self, keys: Sequence[bytes], limit: int) -> dict[bytes, int]:
+        """Return each key's size, with the THOROUGH samples for big keys that may be on either side of `limit`."""
+        sizes = dict(zip(keys, self.measure(keys), strict=True))
+        doubt = THOROUGH[-1] // SAMPLES[-1]  # how many times one large element in the sample can be counted
+        least = max(SAMPLES[-1] * _LEAST_ELEMENT, limit // doubt)
+        close = [key for key, size in sizes.items() if least < size < limit * doubt]
+        if close and self.has_memory_usage:
+            sizes |= zip(close, self.measure(close, THOROUGH), strict=True)
+        return sizes
+
     def findings(self, subject: str) -> Iterator[Finding]:
         """Yield a note if the sizes are estimates, or not known."""
         if not self.has_memory_usage:
