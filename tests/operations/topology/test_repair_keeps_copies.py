@@ -298,3 +298,42 @@ def test_a_stray_keeps_its_data_if_the_primary_is_flushed_while_they_are_compare
         again = patient.repair(*flags)
     assert again.code == 0, again.text
     assert again.result["counts"]["archived_keys"] == 503
+
+
+@pytest.mark.slow
+@pytest.mark.any_server
+def test_a_login_for_an_empty_replica_does_not_erase_the_only_copy_behind_it(sandbox):
+    primary = sandbox.server()
+    middle = sandbox.replica(primary)
+    last = sandbox.replica(middle)
+    primary.call("SET", "only", 1)
+    wait_until(lambda: last.call("EXISTS", "only"), "the key has arrived")
+    middle.stop()
+    primary.restart()
+    middle.config_file.write_text(middle.config_file.read_text() + "\nmasterauth wrong\n")
+    for dump in middle.folder.glob("*.rdb"):
+        dump.unlink()
+    middle.start()
+    primary.call("SET", "later", 1)
+    outcome = Patient(sandbox, [primary, middle, last]).repair("--recover-for", "5s")
+    assert outcome.code == 1, outcome.text
+    assert f"its sync would reach {last.name} too" in outcome.text
+    assert last.call("EXISTS", "only")
+
+
+@pytest.mark.any_server
+def test_keys_that_only_a_strays_replica_has_are_saved(sandbox, tmp_path):
+    primary = sandbox.server()
+    stray = sandbox.replica(primary)
+    last = sandbox.replica(stray)
+    primary.call("SET", "shared", 1)
+    wait_until(lambda: last.call("EXISTS", "shared"), "the key has arrived")
+    stray.call("REPLICAOF", "NO", "ONE")
+    stray.call("SET", "parted", 1)
+    wait_until(lambda: last.call("EXISTS", "parted"), "it follows the stray")
+    last.call("CONFIG", "SET", "replica-read-only", "no")
+    client(last).mset({f"own:{number}": 1 for number in range(100)})
+    last.call("CONFIG", "SET", "replica-read-only", "yes")
+    outcome = Patient(sandbox, [primary, stray, last]).repair("--to", primary.name, "--archive", "saved.nd")
+    assert outcome.code == 0, outcome.text
+    assert "own:99" in (tmp_path / "saved.nd").read_text()

@@ -27,7 +27,7 @@ from remedis.toolkit.config.stopped import Damage, StoppedServer
 from remedis.toolkit.groups.causes import Cause
 from remedis.toolkit.groups.causes.servers import DETACHED, SyncFault, emptied_primary, has_writes_of_its_own
 from remedis.toolkit.groups.persistence import config_files
-from remedis.toolkit.groups.picture import Group, is_only_behind, may_lose_keys
+from remedis.toolkit.groups.picture import Group, is_only_behind, may_lose_keys, takes_own_writes
 from remedis.toolkit.groups.roster import neighbours_of, rosters_of
 from remedis.toolkit.groups.settings import read_settings
 from remedis.toolkit.groups.successor import replication_obstacle
@@ -292,9 +292,26 @@ def mend_sync(cause: Cause, case: Case) -> Actions:
         raise Failure(f"no member has a login that {primary.name} takes. Set its masteruser and masterauth")
     if may_lose_keys(replica, primary):
         yield from _keep_its_keys(case, replica, primary)
+    yield from _keep_keys_behind(case, replica, primary)
     yield from check_sync_from(primary)
     yield SetLogin(replica, primary, *login).as_step()
     case.roles[replica.name] = replace(case.roles[replica.name], healthy=True)
+
+
+def _keep_keys_behind(case: Case, replica: Member, primary: Member) -> Actions:
+    """Yield the steps that keep the keys of the servers behind a replica, which its sync reaches too.
+
+    Those count that have more keys than it, or take writes. Raise Failure if one needs --archive.
+    """
+    chain = [replica]
+    for member in chain:
+        chain += [each for each in case.group.replicas_of(member) if each not in chain]
+    for follower in chain[1:]:
+        if (follower.keys > replica.keys or takes_own_writes(follower)) and may_lose_keys(follower, primary):
+            try:
+                yield from _keep_its_keys(case, follower, primary)
+            except Failure as refusal:
+                raise Failure(f"its sync would reach {follower.name} too. There {refusal}") from None
 
 
 def _keep_its_keys(case: Case, replica: Member, primary: Member) -> Actions:

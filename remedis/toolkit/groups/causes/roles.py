@@ -204,13 +204,14 @@ def copies_to_save(group: Group, roles: Roles, plan: Sequence[Mending], *, accep
 def followers_to_save(group: Group, roles: Roles, plan: Sequence[Mending]) -> list[str]:
     """Return the names of the replicas that the plan repoints without saving a copy, and that may lose keys by it.
 
-    A read-only replica that is in sync with a primary is left out, since that primary has all its keys.
+    A read-only replica that is in sync with a primary is left out, unless it has clearly more keys than that.
     """
 
     def is_at_stake(move: Rejoin) -> bool:
         replica = group.member(move.server)
-        if source_of(roles, move.server) != move.server:
-            return takes_own_writes(replica)
+        if (source := source_of(roles, move.server)) != move.server:
+            # The two counts are of different moments, so a small lead shows nothing.
+            return takes_own_writes(replica) or replica.keys > 1.01 * group.member(source).keys + 10
         return may_lose_keys(replica, group.member(move.primary))
 
     moves = [each for each in plan if isinstance(each, Rejoin) and Detach(each.server) not in plan]
