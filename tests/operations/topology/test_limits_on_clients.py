@@ -18,11 +18,17 @@ def require_setting(sandbox, name):
         pytest.skip(f"needs {name}")
 
 
+def changed_live(sandbox, name, saved, live):
+    """Return a fleet of one server, which runs with another value of a setting than its file has."""
+    require_setting(sandbox, name)
+    fleet = Fleet(sandbox, "plain", 0, [f"{name} {saved}"])
+    fleet.servers[0].call("CONFIG", "SET", name, live)
+    return fleet
+
+
 @pytest.mark.parametrize(("name", "strict", "lifted"), LIMITS)
 def test_a_restart_does_not_bring_back_a_limit_that_was_lifted(sandbox, name, strict, lifted):
-    require_setting(sandbox, name)
-    fleet = Fleet(sandbox, "plain", 0, [f"{name} {strict}"])
-    fleet.servers[0].call("CONFIG", "SET", name, lifted)
+    fleet = changed_live(sandbox, name, saved=strict, live=lifted)
     with Supervisor(fleet.servers):
         outcome = fleet.run("restart")
     assert outcome.code == 1
@@ -31,9 +37,7 @@ def test_a_restart_does_not_bring_back_a_limit_that_was_lifted(sandbox, name, st
 
 @pytest.mark.parametrize(("name", "strict", "lifted"), LIMITS)
 def test_a_restart_may_lift_a_limit(sandbox, name, strict, lifted):
-    require_setting(sandbox, name)
-    fleet = Fleet(sandbox, "plain", 0, [f"{name} {lifted}"])
-    fleet.servers[0].call("CONFIG", "SET", name, strict)
+    fleet = changed_live(sandbox, name, saved=lifted, live=strict)
     with Supervisor(fleet.servers):
         assert fleet.run("restart", "--check").code == 0
 

@@ -28,7 +28,7 @@ from remedis.operations.data.split.target_reader import UNRECOGNISED, TargetRead
 from remedis.operations.data.split.targets import Cell
 from remedis.toolkit.keys.reading.elements import ElementReader
 from remedis.toolkit.keys.reading.values import ValueReader
-from remedis.toolkit.keys.transfer.whole_key import CLOCK_ERROR_MS
+from remedis.toolkit.keys.transfer.whole_key import CLOCK_ERROR_MS, outlives
 
 
 @dataclass(slots=True)
@@ -302,4 +302,4 @@ class FieldComparer:
         expiries = self.targets.expiries([state.cell.place.key for state in matching])
         for state, actual in zip(matching, expiries, strict=True):
             wanted = state.cell.expires_at
-            state.lost = actual is not None and (wanted is None or actual < wanted - CLOCK_ERROR_MS)
+            state.lost = outlives(wanted, actual)
