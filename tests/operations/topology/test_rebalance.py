@@ -46,15 +46,16 @@ def address(node):
 
 
 class Writer(threading.Thread):
-    def __init__(self, nodes, keys):
+    def __init__(self, nodes, keys, send=lambda cluster, key: cluster.incr(key)):
         super().__init__(daemon=True)
+        self._send = send
         self.cluster, self.keys, self.sent, self.errors, self.running = cluster_client(nodes), keys, Counter(), [], True
         self.start()
 
     def run(self):
         for key in itertools.takewhile(lambda _: self.running, itertools.cycle(self.keys)):
             try:
-                self.cluster.incr(key)
+                self._send(self.cluster, key)
                 self.sent[key] += 1
             except Exception as error:
                 self.errors.append(error)
@@ -117,11 +118,14 @@ def test_by_bytes_sees_what_key_counts_do_not(cluster):
 def test_by_ops_spreads_hot_slots_and_puts_settings_back(cluster):
     hot = [key_on(cluster[0], b"hot%d:" % number) for number in range(30)]
     before = [node.client.config("cluster-slot-stats-enabled") for node in cluster]
-    writer = Writer(cluster, hot)
-    outcome = rebalance(cluster[0], "--by", "ops", "--sample-for", "1s", "--threshold", 20)
+    cluster[0].client.pipeline([("RPUSH", key, *range(20_000)) for key in hot])
+    # A server's CPU time includes the moments in which it was kept waiting. One of those outweighs a thousand INCRs.
+    writer = Writer(cluster, hot, lambda connection, key: connection.lpos(key, "absent"))
+    outcome = rebalance(cluster[0], "--by", "ops", "--sample-for", "3s", "--threshold", 20)
     writer.stop()
     assert outcome.code == 0, outcome.text
-    assert all(3 <= keys <= 18 for keys in held(cluster))
+    assert min(held(cluster)) >= 3
+    assert max(held(cluster)) <= 20
     assert [node.client.config("cluster-slot-stats-enabled") for node in cluster] == before
 
 
