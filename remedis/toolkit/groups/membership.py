@@ -83,7 +83,7 @@ class FullSync(Action):
                 group = yield from meet(context, group, replica, first=[("CLUSTER", "RESET", "SOFT")])
                 follow(context, group, group.member(self.replica), primary)
             else:
-                _forget_the_stream(context, replica)
+                follow_by_full_sync(context, replica, replica.followed_address)
         group = yield from wait_for(context, lambda now: not_following(now, self.replica, primary.name))
         context.records.remove(group.member(self.replica).server, AWAITS_FULL_SYNC)
         yield from self.effects()
@@ -101,6 +101,20 @@ def follow(context: ApplyContext, group: Group, replica: Member, primary: Member
         server.call("CLUSTER", "REPLICATE", primary.id)
     else:
         server.call("REPLICAOF", *address_for(server, primary, group))
+
+
+def follow_by_full_sync(context: ApplyContext, replica: Member, address: tuple[str, int]) -> None:
+    """Point a replica at a primary's address, with a new replication id so that its sync is a full one.
+
+    Raise Failure if the server refuses.
+    """
+    server = context.writable(replica.server)
+    # In one transaction, so that it is never a primary that a client could write to.
+    server.pipeline([("MULTI",), ("EXEC",)])  # without the right to these, the two commands would run apart
+    commands: list[Command] = [("REPLICAOF", "NO", "ONE"), ("REPLICAOF", *address)]
+    replies = server.pipeline([("MULTI",), *commands, ("EXEC",)])[-1]
+    if refusal := next((reply for reply in replies if isinstance(reply, ErrorReply)), None):
+        raise Failure(f"{replica.name} cannot be given a full sync: {refusal}")
 
 
 def meet(
@@ -150,20 +164,6 @@ def not_following(group: Group, replica: str, primary: str) -> str | None:
     if not (member and member.is_healthy and group.primary_of(member) == primary):
         return f"{replica} has not synchronised with {primary}"
     return group.disagreement()
-
-
-def _forget_the_stream(context: ApplyContext, replica: Member) -> None:
-    """Have a replica take a new replication id, so that its next sync is a full one.
-
-    Raise Failure if the server refuses.
-    """
-    server = context.writable(replica.server)
-    # In one transaction, so that it is never a primary that a client could write to.
-    server.pipeline([("MULTI",), ("EXEC",)])  # without the right to these, the two commands would run apart
-    commands: list[Command] = [("REPLICAOF", "NO", "ONE"), ("REPLICAOF", *replica.followed_address)]
-    replies = server.pipeline([("MULTI",), *commands, ("EXEC",)])[-1]
-    if refusal := next((reply for reply in replies if isinstance(reply, ErrorReply)), None):
-        raise Failure(f"{replica.name} cannot be given a full sync: {refusal}")
 
 
 def _syncs(primary: Member) -> list[object]:

@@ -228,25 +228,30 @@ def _positions(member: Member) -> tuple[tuple[str, int], ...]:
 def may_lose_keys(replica: Member, primary: Member) -> bool:
     """Return whether a replica may hold a key that it would lose by following this primary.
 
-    A replica with keys is safe only if it is read-only, is at the same replication id and offset, and has no more keys.
-    A primary that is ahead proves nothing, since a later write may be a FLUSHALL. Its number of keys does not tell.
+    A replica with keys is safe only if both are at the same replication id and offset, it has no more keys, and neither
+    is a writable replica. A primary that is ahead proves nothing, since a later write may be a FLUSHALL.
     """
     is_level = {*_positions(replica)} & {*_positions(primary)} and primary.keys >= replica.keys
-    return bool(replica.keys) and (takes_own_writes(replica) or not is_level)
+    return bool(replica.keys) and (either_takes_own_writes(replica, primary) or not is_level)
 
 
 def is_only_behind(replica: Member, primary: Member) -> bool:
-    """Return whether a replica takes no writes of its own, and has at most twice the keys of this primary.
+    """Return whether a replica has at most twice the keys of this primary, and neither is a writable replica.
 
     It then looks like an earlier state, which --accept-loss may give up. With more, it may be a copy from before a
     flush.
     """
-    return not takes_own_writes(replica) and replica.keys <= 2 * primary.keys
+    return not either_takes_own_writes(replica, primary) and replica.keys <= 2 * primary.keys
 
 
 def takes_own_writes(replica: Member) -> bool:
     """Return whether clients may write to a replica. No offset counts those writes."""
     return not replica.node and replica.info.get("slave_read_only", replica.info.get("replica_read_only")) == "0"
+
+
+def either_takes_own_writes(replica: Member, primary: Member) -> bool:
+    """Return whether a replica, or the one that is to be its primary, is writable. Their offsets then prove nothing."""
+    return takes_own_writes(replica) or takes_own_writes(primary)
 
 
 def is_ghost(member: Member) -> bool:

@@ -78,17 +78,61 @@ def test_a_replica_that_has_lost_keys_is_passed_over_and_gets_them_back(sandbox)
     assert client(thin).dbsize() == 550
 
 
-@pytest.mark.slow
-def test_a_replica_that_is_ahead_with_few_keys_is_promoted_only_by_choice(sandbox):
+def with_one_replica_ahead(sandbox, *lines):
+    """Return a stopped primary, a replica with these config lines and all 550 keys, and one that lacks the last 50."""
     primary = start_shop(sandbox)
-    thin, behind = (sandbox.replica(primary, name=name) for name in ("shop-b", "shop-c"))
+    ahead, behind = sandbox.replica(primary, *lines, name="shop-b"), sandbox.replica(primary, name="shop-c")
     behind.call("CONFIG", "SET", "masterauth", "wrong")
     behind.call("CLIENT", "KILL", "TYPE", "master")
-    add_megabytes(primary, [thin])
-    lose_keys(thin)
+    add_megabytes(primary, [ahead])
     primary.stop()
     behind.call("CONFIG", "SET", "masterauth", sandbox.password)
-    patient = Patient(sandbox, [primary, thin, behind])
+    return [primary, ahead, behind]
+
+
+@pytest.mark.slow
+def test_a_replica_that_is_ahead_and_has_evicted_is_promoted_only_by_choice(sandbox):
+    _, evicting, _ = servers = with_one_replica_ahead(sandbox, "maxmemory-policy volatile-random")
+    # Only keys with a TTL are evicted, so their number is known.
+    evicting.call("CONFIG", "SET", "replica-read-only", "no")
+    evicting.client.pipeline([("EXPIRE", key, 3600) for key in evicting.call("KEYS", "*")[:150]])
+    for name, value in ("replica-read-only", "yes"), ("replica-ignore-maxmemory", "no"), ("maxmemory", 1):
+        evicting.call("CONFIG", "SET", name, value)
+    wait_until(lambda: evicting.call("DBSIZE") == 400, "the keys are evicted")
+    evicting.call("CONFIG", "SET", "maxmemory", 0)
+    outcome = Patient(sandbox, servers).repair("--accept-loss")
+    assert "shop-b has only 400 keys, and shop-c has 500" in outcome.result["message"]
+
+
+@pytest.mark.slow
+def test_a_writable_replica_that_is_ahead_is_promoted_only_by_choice(sandbox):
+    _, writable, behind = servers = with_one_replica_ahead(sandbox, "replica-read-only no")
+    writable.call("SET", "own", 1)
+    patient = Patient(sandbox, servers)
+    flags = ["--accept-loss", "--archive", "saved.ndjson"]
+    assert "shop-c is read-only. Choose with --to" in patient.repair(*flags).result["message"]
+    assert "Add --archive" in patient.repair("--accept-loss", "--to", "shop-b").result["message"]
+    outcome = patient.repair(*flags, "--to", "shop-b")
+    assert outcome.code == 0, outcome.text
+    assert client(behind).get("own") == b"1"
+
+
+@pytest.mark.slow
+def test_a_writable_replica_is_passed_over_and_loses_what_clients_have_changed(sandbox):
+    _, writable, sound = servers = without_primary(sandbox, ["replica-read-only no", "replica-priority 1"], ())
+    writable.call("SET", "{b}:1", "changed")
+    patient = Patient(sandbox, servers)
+    outcome = patient.repair("--accept-loss", "--archive", "saved.ndjson")
+    assert outcome.code == 0, outcome.text
+    assert patient.primaries() == [sound]
+    assert client(writable).strlen("{b}:1") == 100_000
+
+
+@pytest.mark.slow
+def test_a_replica_that_is_ahead_with_few_keys_is_promoted_only_by_choice(sandbox):
+    _, thin, _ = servers = with_one_replica_ahead(sandbox)
+    lose_keys(thin)
+    patient = Patient(sandbox, servers)
     flags = ["--accept-loss", "--archive", sandbox.folder / "saved.ndjson"]
     assert "shop-b has only 50 keys, and shop-c has 500" in patient.repair(*flags).result["message"]
     assert patient.primaries() == []

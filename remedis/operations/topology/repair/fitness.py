@@ -18,6 +18,7 @@ _FEW_KEYS = 100  # the last writes may well have deleted so many
 class Drawbacks(NamedTuple):
     """What speaks against a server as the primary, the worst first. The fittest server sorts first."""
 
+    is_writable: bool
     lacks_keys: bool
     evicts: bool
     refuses_writes: bool
@@ -29,6 +30,7 @@ class Drawbacks(NamedTuple):
 def drawbacks_of(member: Member, shard: Sequence[Member]) -> Drawbacks:
     """Return what speaks against a server as the primary, compared with the live servers in `shard`."""
     return Drawbacks(
+        is_writable=takes_own_writes(member),
         lacks_keys=bool(_fuller_copy(member, shard)),
         evicts=_is_overfull(Memory.of(member.server)),
         refuses_writes=bool(refusal_of_writes(member, len(shard) - 1)),
@@ -39,17 +41,11 @@ def drawbacks_of(member: Member, shard: Sequence[Member]) -> Drawbacks:
 
 
 def check_promotion(replica: Member, shard: Sequence[Member], to: str | None) -> Iterator[Finding]:
-    """Raise Failure if this replica has clearly fewer keys than another, or would evict many as the primary.
+    """Raise Failure if another replica may have sounder data than this one, or if it would evict many keys as primary.
 
-    If --to (`to`) names it, fewer keys give only a warning. Also warn if it is at its maxmemory, or lacks logins.
+    If --to (`to`) names it, the first gives only a warning. Also warn if it is at its maxmemory, or lacks logins.
     """
-    if fuller := _fuller_copy(replica, shard):
-        lack = (
-            f"has only {count(replica.server.key_count(), 'key')}, and {fuller.name} has {fuller.server.key_count():,}"
-        )
-        if replica.name != to:
-            raise Failure(f"{replica.name} {lack}. It may have evicted some, or been written to. Choose with --to")
-        yield Finding("replica-differs", "warning", replica.name, f"{lack}. Clients will miss the others")
+    yield from _check_data(replica, shard, is_chosen=replica.name == to)
     memory = Memory.of(replica.server)
     evicts = memory.evicts and not is_out_of_memory(replica.server, memory)
     if evicts and _is_overfull(memory):
@@ -71,6 +67,34 @@ def check_promotion(replica: Member, shard: Sequence[Member], to: str | None) ->
             return
 
 
+def _check_data(replica: Member, shard: Sequence[Member], *, is_chosen: bool) -> Iterator[Finding]:
+    """Warn if a replica has clearly fewer keys than another, or is writable.
+
+    Raise Failure instead if another replica has no such drawback, unless the operator has chosen this one.
+    """
+    if fuller := _fuller_copy(replica, shard):
+        lack = (
+            f"has only {count(replica.server.key_count(), 'key')}, and {fuller.name} has {fuller.server.key_count():,}"
+        )
+        if not is_chosen:
+            raise Failure(f"{replica.name} {lack}. It may have evicted some, or been written to. Choose with --to")
+        yield Finding("replica-differs", "warning", replica.name, f"{lack}. Clients will miss the others")
+    if takes_own_writes(replica):
+        doubt = "has replica-read-only no, so clients may have changed its data, and no offset shows that"
+        if not is_chosen and (others := [other.name for other in _read_only_peers(replica, shard) if other.keys]):
+            raise Failure(f"{replica.name} {doubt}. {others[0]} is read-only. Choose with --to")
+        yield Finding("replica-differs", "warning", replica.name, doubt)
+
+
+def _read_only_peers(replica: Member, shard: Sequence[Member]) -> Iterator[Member]:
+    """Yield the shard's other replicas that are read-only, and have a replication id in common with this one."""
+    for other in shard:
+        if other is replica or other.is_primary or other.is_detached or takes_own_writes(other):
+            continue
+        if {*replica.histories} & {*other.histories}:
+            yield other
+
+
 def _fuller_copy(replica: Member, shard: Sequence[Member]) -> Member | None:
     """Return a replica that is not ahead of this one, and yet has clearly more keys.
 
@@ -79,14 +103,11 @@ def _fuller_copy(replica: Member, shard: Sequence[Member]) -> Member | None:
     if replica.is_primary:
         return None
     keys = replica.server.key_count()
-    for other in shard:
-        if other is replica or other.is_primary or other.is_detached or takes_own_writes(other):
-            continue
-        lead = replica.offset - other.offset
-        if lead < 0 or not {*replica.histories} & {*other.histories}:
-            continue
+    has_evicted = bool(int(replica.info.get("evicted_keys", 0)))
+    for other in (each for each in _read_only_peers(replica, shard) if each.offset <= replica.offset):
         theirs = other.server.key_count()
-        if keys < (min(theirs / 2, theirs - _FEW_KEYS) if lead else theirs * ALL_KEYS):
+        writes_may_explain_it = other.offset < replica.offset and not has_evicted
+        if keys < (min(theirs / 2, theirs - _FEW_KEYS) if writes_may_explain_it else theirs * ALL_KEYS):
             return other
     return None
 

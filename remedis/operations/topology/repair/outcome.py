@@ -87,9 +87,8 @@ def _lack_of_sentinels(group: Group) -> str | None:
     """Return a complaint if too few Sentinels answer for a failover."""
     if group.sentinels and len(group.live_sentinels) < group.sentinels_needed:
         down = first_few([sentinel.name for sentinel in group.sentinels if not sentinel.connection])
-        return (
-            f"too few Sentinels answer for a failover, which needs {group.sentinels_needed} ({down or 'none'} missing)"
-        )
+        detail = f" ({down} missing)" if down else f", and there are {len(group.sentinels)}. Lower their quorum"
+        return f"too few Sentinels answer for a failover, which needs {group.sentinels_needed}{detail}"
     return None
 
 

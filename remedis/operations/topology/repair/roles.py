@@ -25,11 +25,11 @@ from remedis.toolkit.groups.addresses import address_for
 from remedis.toolkit.groups.causes import Cause
 from remedis.toolkit.groups.causes.roles import copies_to_save, followers_to_save, may_lose_writes
 from remedis.toolkit.groups.handover import send_clients_away
-from remedis.toolkit.groups.membership import follow
+from remedis.toolkit.groups.membership import follow, follow_by_full_sync
 from remedis.toolkit.groups.one_primary import evident_primary, plan_one_primary
 from remedis.toolkit.groups.operation import CHOSEN_PRIMARY, describe_role, finish_hand_overs, serving_roles
 from remedis.toolkit.groups.persistence import may_restart_as_replica, save_roles
-from remedis.toolkit.groups.picture import Group, takes_own_writes
+from remedis.toolkit.groups.picture import Group, either_takes_own_writes, takes_own_writes
 from remedis.toolkit.groups.planner import Mending, Role
 from remedis.toolkit.groups.roster import parking_addresses, untied_warning
 from remedis.toolkit.groups.successor import libraries_lacking, refusal_of_writes, require_databases
@@ -204,7 +204,8 @@ def _action_for(transition: Mending, plan: Sequence[Mending], case: Case, primar
         case planner.Rejoin(server):
             is_mirror = planner.source_of(roles, server) != server
             before = _DETACHED if planner.Detach(server) in plan else found
-            return _Rejoin(roles[server], before, f"replica of {primary}", primary, is_mirror)
+            needs_full_sync = either_takes_own_writes(case.group.member(server), case.group.member(primary))
+            return _Rejoin(roles[server], before, f"replica of {primary}", primary, is_mirror, needs_full_sync)
 
 
 @dataclass
@@ -282,6 +283,7 @@ class _Rejoin(_ChangeRole):
 
     primary: str
     is_mirror: bool  # it had all its data from a stray, which is saved
+    needs_full_sync: bool  # a partial one would keep what clients have changed on a writable replica
 
     def _change(self, context: ApplyContext, group: Group, member: Member) -> None:
         """Have the server follow the primary.
@@ -296,7 +298,10 @@ class _Rejoin(_ChangeRole):
         context.records.put(primary.server, CHOSEN_PRIMARY, True)
         if may_restart_as_replica(context, primary):  # someone may have promoted it by hand
             context.records.put(primary.server, UNSAVED_ROLE, True)
-        follow(context, group, member, primary)
+        if self.needs_full_sync:
+            follow_by_full_sync(context, member, address_for(member.server, primary, group))
+        else:
+            follow(context, group, member, primary)
 
     def _after_change(self, context: ApplyContext, group: Group, member: Member) -> list[Finding]:
         """Disconnect a former stray's clients, so that they ask Sentinel. Return a warning if that fails."""

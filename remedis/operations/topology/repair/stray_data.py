@@ -150,8 +150,10 @@ def _save_whole(key: LiveKey, archiver: Archiver, *, accept_loss: bool) -> Itera
         yield from archiver.save_replaced(key, _NO_DIGEST)
         yield Tally(archived_keys=1)
     elif accept_loss:
-        yield Finding("cannot-archive", "warning", show(key.key), f"is lost, since an archive cannot hold a {key.type}")
+        yield Finding(
+            "cannot-archive", "warning", show(key.key), f"is lost: an archive cannot hold its type, {key.type}"
+        )
     else:
         raise Failure(
-            f"{show(key.key)} differs, and an archive cannot hold a {key.type}. DUMP it, and add --accept-loss"
+            f"{show(key.key)} differs, and an archive cannot hold its type, {key.type}. DUMP it, and add --accept-loss"
         )
