@@ -10,7 +10,7 @@ from remedis.core.text import is_secret
 from remedis.core.units import format_size, parse_size
 from remedis.server.connection import ReadOnlyServer, Server
 from remedis.toolkit.config import guard
-from remedis.toolkit.keys.headroom import Memory
+from remedis.toolkit.keys.headroom import Memory, evictable_keys
 
 BACKLOG = "repl-backlog-size"
 MEMORY_SETTINGS = ("maxmemory", "maxmemory-policy", BACKLOG)
@@ -109,8 +109,7 @@ def _can_evict(server: ReadOnlyServer, memory: Memory) -> bool:
     """Return whether the policy evicts keys. A volatile policy counts only if over 1% of the keys have a TTL."""
     if not memory.policy.startswith("volatile"):
         return memory.evicts
-    with_ttl = sum(int(fields["expires"]) for fields in server.databases().values())
-    return memory.evicts and with_ttl > server.key_count() / 100
+    return evictable_keys(server, memory) > server.key_count() / 100
 
 
 def set_live(server: Server, name: str, value: str) -> str | None:

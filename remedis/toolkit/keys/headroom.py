@@ -70,10 +70,13 @@ class Memory:
 
 def is_out_of_memory(server: ReadOnlyServer, memory: Memory) -> bool:
     """Return whether a server is over its maxmemory and has no key that it may evict, so a primary refuses writes."""
-    if not 0 < memory.limit < memory.used:
-        return False
-    evictable = "keys" if memory.policy.startswith("allkeys") else "expires"
-    return not (memory.evicts and any(int(fields[evictable]) for fields in server.databases().values()))
+    return 0 < memory.limit < memory.used and not evictable_keys(server, memory)
+
+
+def evictable_keys(server: ReadOnlyServer, memory: Memory) -> int:
+    """Return how many of a server's keys the policy in `memory` may evict: all, those with a TTL, or none."""
+    field = "keys" if memory.policy.startswith("allkeys") else "expires"
+    return sum(int(fields[field]) for fields in server.databases().values()) if memory.evicts else 0
 
 
 def harm_of_larger_backlog(server: ReadOnlyServer, size: int, before: int) -> str | None:
