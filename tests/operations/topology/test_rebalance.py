@@ -257,6 +257,7 @@ class TestRepair:
             self.migrate("KEYS", *keys[4:])
             source.call("CLUSTER", "SETSLOT", slot, "NODE", own(target).id)
         assert (outcome := rebalance(cluster[2], "--repair")).result["status"] == "changed", outcome.text
+        assert ("maybe-revived" in outcome.findings) == (left in ("importing", "stranded"))
         assert_settled(cluster)
         everything = cluster_client(cluster)
         assert [everything.hget(key, "v") for key in keys] == keys

@@ -121,7 +121,7 @@ class Balancer:
     def _close_open_slots(self) -> Actions:
         """Yield the steps that close open slots. Without --repair, raise Failure for those of another tool's move.
 
-        Warn of slots that start empty on their new owner. Also raise Failure if slots keep opening.
+        Warn of slots that start empty, and of deleted keys that may come back. Raise Failure if slots keep opening.
         """
         suspects: Collection[int] = range(SLOTS) if self._options.repair else self._record.slots
         if foreign := sorted(self.cluster.open_slots - set(suspects)):
@@ -138,6 +138,9 @@ class Balancer:
             if abandoned := repair.abandoned_slots(self.cluster):
                 message = "start empty on their new owner. Copy the files of a forgotten node before you start it"
                 yield Finding("slots-start-empty", "warning", f"slots {spans(abandoned)}", message)
+            if stranded := sorted({fix.slot for fix in fixes if fix.has_stranded_keys} - self._record.slots):
+                message = "have keys that no client could reach. All are kept, so one that was deleted since comes back"
+                yield Finding("maybe-revived", "warning", f"slots {spans(stranded)}", message)
             if self._context.run.check:
                 yield from self._steps_for(fixes)
                 return

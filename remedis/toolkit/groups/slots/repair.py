@@ -25,6 +25,11 @@ class Fix:
     source: Member | None
     target: Member
 
+    @property
+    def has_stranded_keys(self) -> bool:
+        """Whether the target has keys that no client could reach, since the source does not send clients there."""
+        return bool(self.source and self.source.own.migrating.get(self.slot) != self.target.id)
+
 
 def misinformed(cluster: Group) -> dict[Member, list[Command]]:
     """Return, by node, the SETSLOT commands that tell it the true owners of the slots that it imports.
