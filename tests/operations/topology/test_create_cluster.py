@@ -71,7 +71,7 @@ def test_a_new_cluster_takes_writes_and_has_its_replicas_on_other_machines(sandb
     application = redis.RedisCluster("127.0.0.1", nodes[0].port, password=sandbox.password, protocol=2)
     assert all(application.set(key, 1) for key in "abc")
     assert {result["status"] for result in create(sandbox, nodes, "--replicas", 1).json["results"]} == {"ok"}
-    assert "role in another" in create(sandbox, nodes).results["n1"]["message"]
+    assert "has slots or a primary already" in create(sandbox, nodes).results["n1"]["message"]
 
 
 @pytest.mark.any_server

@@ -302,6 +302,27 @@ def test_a_stray_keeps_its_data_if_the_primary_is_flushed_while_they_are_compare
 
 @pytest.mark.slow
 @pytest.mark.any_server
+@pytest.mark.parametrize(
+    ("commands", "said"),
+    [
+        ([("FLUSHALL",), ("CONFIG", "RESETSTAT")], "had its statistics reset"),
+        ([("REPLICAOF", "127.0.0.1", 0), ("REPLICAOF", "NO", "ONE")], "was given another role"),
+    ],
+    ids=["statistics-reset", "role-changed"],
+)
+def test_a_stray_keeps_its_data_if_the_primary_may_have_lost_its_own_unseen(sandbox, commands, said):
+    primary, _, stray = servers = INCIDENTS["split-brain"](sandbox)
+    stray.client.pipeline([("SELECT", 9), ("SET", "last", 1), ("SELECT", 0)])
+    with Proxy(stray) as proxy:
+        stray.variables["redis_port"] = proxy.port
+        proxy.before("SELECT", lambda: [client(primary).execute_command(*command) for command in commands])
+        outcome = Patient(sandbox, servers).repair("--to", primary.name, "--archive", "saved")
+    assert said in outcome.text
+    assert client(stray).dbsize() == 502
+
+
+@pytest.mark.slow
+@pytest.mark.any_server
 def test_a_login_for_an_empty_replica_does_not_erase_the_only_copy_behind_it(sandbox):
     primary = sandbox.server()
     middle = sandbox.replica(primary)

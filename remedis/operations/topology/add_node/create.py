@@ -213,7 +213,7 @@ def _lacks_its_place(cluster: Group, member: Member, shard: NewShard) -> bool:
         return False
     with _about(member.name):
         if not has_its_role and (member.own.ranges or not member.is_primary):
-            raise Failure("it has a role in another one. To join servers to that cluster, leave out --create")
+            raise Failure("it has slots or a primary already. To join servers to its cluster, leave out --create")
         if member.is_primary:
             require_empty(member.server)
     return True

@@ -126,7 +126,7 @@ def _require_allowed(case: Case, primary: str, plan: Sequence[Mending]) -> None:
         if not case.accept_loss and (library := libraries_lacking(member, group.member(primary))):
             raise Failure(
                 f"{primary} lacks {library}, which {member.name} has, and an archive holds no functions. "
-                "FUNCTION LOAD it there, or add --accept-loss"
+                "FUNCTION LOAD REPLACE it there, or add --accept-loss"
             )
 
 
@@ -333,11 +333,11 @@ class _SaveCopy(Action):
         )
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
-        """Save the keys. On a failure that is not transient, warn that the server stays detached and refuses writes."""
+        """Save the keys. On a failure that leaves the server detached for good, warn that it refuses writes."""
         try:
             yield from self._save(context)
         except Failure as failure:
-            if not isinstance(failure, TransientError):
+            if not isinstance(failure, TransientError | _NotDetached):
                 message = "has not rejoined, and takes no writes while it is detached. Mend the cause, and run again"
                 yield Finding("stray-stopped", "warning", self.server, message)
             raise
@@ -366,13 +366,17 @@ class _SaveCopy(Action):
         yield from self.effects()
 
 
+class _NotDetached(Failure):
+    """Someone else has given a detached server a role, or has let it take writes."""
+
+
 def _require_detached(stray: Member) -> None:
-    """Raise Failure unless the server is still detached and read-only."""
+    """Raise _NotDetached unless the server is still detached and read-only."""
     now = replace(stray, info=stray.server.info("replication"))
     if not now.is_detached:
-        raise Failure(f"something else has given {stray.name} a new role before all its data was saved")
+        raise _NotDetached(f"something else has given {stray.name} a new role before all its data was saved")
     if takes_own_writes(now):
-        raise Failure(f"{stray.name} has replica-read-only no, and so still takes writes")
+        raise _NotDetached(f"{stray.name} has replica-read-only no, and so still takes writes")
 
 
 @dataclass

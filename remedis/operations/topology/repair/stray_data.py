@@ -1,6 +1,6 @@
 """Saves the keys that a server alone holds, or holds otherwise than the primary, for `restore`."""
 
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,6 +20,7 @@ from remedis.toolkit.groups.survey import look
 from remedis.toolkit.keys.reading.byte_budget import ElementTooLarge
 from remedis.toolkit.keys.removal.archiving import Archiver
 from remedis.toolkit.keys.transfer.differences import Clocks, compare_keys, differing
+from remedis.toolkit.keys.transfer.flushes import FLUSHES
 from remedis.toolkit.keys.transfer.reader import KeyReader, LiveKey
 from remedis.toolkit.keys.transfer.writes import is_key_change
 
@@ -61,18 +62,18 @@ def save_copy(
 ) -> Generator[Event, None, None]:
     """Archive the keys of `stray` that the primary lacks or holds otherwise, and yield the command to restore them.
 
-    replica-serve-stale-data is turned on for the read. Raise Failure if the primary is flushed meanwhile.
+    replica-serve-stale-data is turned on for the read. Raise Failure if the primary may have lost its data meanwhile.
     Also raise it for a key that an archive cannot hold, unless `accept_loss` is set.
     """
     is_mute, saved = stray.server.setting("replica-serve-stale-data") == "no", 0
-    flushes = _flushes(primary)
+    calls = primary.server.command_calls()
     with borrowing(context, stray.server, {"replica-serve-stale-data": "yes"}) if is_mute else nullcontext():
         for event in _save_differences(context, stray, primary, archive, accept_loss=accept_loss):
             saved += event["archived_keys"] if isinstance(event, Tally) else 0
             yield event
-    if _flushes(primary) != flushes:
+    if doubt := _what_may_have_emptied(primary, calls):
         raise Failure(
-            f"{primary.name} was flushed while {stray.name} was compared with it, so {stray.name} keeps its data. "
+            f"{primary.name} {doubt} while {stray.name} was compared with it, so {stray.name} keeps its data. "
             f"Run again to save what {primary.name} lacks now, or give --to {stray.name}"
         )
     if saved:
@@ -84,10 +85,18 @@ def save_copy(
         yield Finding("stray-data", "warning", stray.name, message, remedy)
 
 
-def _flushes(primary: Member) -> int:
-    """Return how often a server has emptied or swapped a database. Its number of keys does not tell, as it refills."""
-    calls = primary.server.command_calls()
-    return sum(calls.get(name, 0) for name in ("flushall", "flushdb", "swapdb"))
+def _what_may_have_emptied(primary: Member, before: Mapping[str, int]) -> str | None:
+    """Return, as a phrase, what may have replaced a server's data since it had these counts of commands, or None.
+
+    Its number of keys does not tell, as it refills.
+    """
+    now = primary.server.command_calls()
+    if any(now.get(command, 0) < calls for command, calls in before.items()):
+        return "had its statistics reset, which would hide a flush,"
+    ran = {command for command, calls in now.items() if calls > before.get(command, 0)}
+    if ran.intersection(FLUSHES):
+        return "was flushed"
+    return "was given another role" if ran & {"replicaof", "slaveof"} else None
 
 
 def _save_differences(

@@ -8,13 +8,13 @@ from remedis.framework.context import PlanContext
 from remedis.server.connection import ReadOnlyServer
 
 # No counter names the database, so a flush of another one counts too.
-_FLUSHES = ("flushall", "flushdb", "swapdb")
+FLUSHES = ("flushall", "flushdb", "swapdb")
 
 
 def flushes_of(server: ReadOnlyServer) -> Counter[str]:
     """Return how often a server has run each command that empties or replaces a database."""
     calls = server.command_calls()
-    return Counter({command: calls[command] for command in _FLUSHES if command in calls})
+    return Counter({command: calls[command] for command in FLUSHES if command in calls})
 
 
 class FlushWatch:
