@@ -84,6 +84,7 @@ class Run:
     resources: ExitStack = field(default_factory=ExitStack)
     goal_records: list[int] = field(default_factory=list)  # to remove once the task has succeeded on all hosts
     primaries_used: dict[str, set[str]] = field(default_factory=dict)  # by the host that did their keyspace's work
+    overlapping_jobs: set[str] = field(default_factory=set)  # the hosts still at work, if all must run at once
     shared: Memo = field(default_factory=Memo)  # by all hosts of the task
     # The same, also over the batches of a play's `serial`. None where each host has its own process, as in Ansible.
     kept_for_step: Memo | None = field(default_factory=Memo)

@@ -76,8 +76,9 @@ class KeptConnections:
 def can_keep(assigned: Mapping[Host, Operation[Any]]) -> bool:
     """Return whether the jobs for these hosts can be used again for a loop's next item."""
     first, *others = assigned.values()
-    is_plain = first.behaviour.scope in _KEPT_SCOPES and first.order is Order.TOGETHER and not first.behaviour.endless
-    return is_plain and all(other == first for other in others)
+    is_plain = first.behaviour.scope in _KEPT_SCOPES and first.order is Order.TOGETHER
+    must_overlap = first.behaviour.endless or first.behaviour.all_at_once
+    return is_plain and not must_overlap and all(other == first for other in others)
 
 
 def _shape(assigned: Mapping[Host, Operation[Any]]) -> object:

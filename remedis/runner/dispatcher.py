@@ -66,6 +66,10 @@ class Dispatcher:
         elif self._request.settings.serial and not planner.endless:
             items = list(in_rolling_order(planner).values())
             results = self._in_batches(items, self._request.settings.serial, planner, stop_at_failure=True)
+        elif planner.all_at_once and not planner.endless:
+            items = list(planner)  # so that no job ends before it knows of the others
+            self._run.overlapping_jobs = {item.host.name for item in items if isinstance(item, JobSpec)}
+            results = self._in_parallel(items, planner.selected, all_at_once=True)
         else:
             results = self._in_parallel(planner, planner.selected, all_at_once=planner.all_at_once)
         self.origins = {name: selected[position[0]] for name, position in planner.positions.items()}
@@ -158,6 +162,7 @@ class Dispatcher:
         try:
             result = Job(operation, context, self._request, self._approval, resources).run()
         finally:
+            self._run.overlapping_jobs.discard(spec.host.name)
             if not self._kept:
                 resources.close()
         if operation.behaviour.scope is Scope.LOCAL and result.failed:

@@ -1,3 +1,4 @@
+import itertools
 import random
 import re
 import signal
@@ -14,6 +15,7 @@ from remedis.sandbox.servers import wait_until
 from tests.faults.victim import Victim
 from tests.support.cli import finish, remedis, start
 from tests.support.exact import copy, exact_snapshot
+from tests.support.proxy import Proxy
 from tests.support.servers import await_replicas, calls, client, cluster_client
 
 FOLLOW = ("--match", "*", "--follow", "--yes")
@@ -327,6 +329,24 @@ def test_more_sources_than_forks_are_followed_at_once(sandbox, server, db, targe
             source.set(name, 1)
         wait_until(lambda: process.poll() is not None or client(target).dbsize() == 2, "both keys arrive")
         assert process.poll() is None, finish(process).text
+
+
+@pytest.mark.slow
+@pytest.mark.any_server
+def test_a_quiet_source_is_followed_until_the_others_have_ended_too(sandbox, server, db, target):
+    slow, may_go_on = sandbox.server(), threading.Event()
+    client(slow).set("slow", 1)
+    with Proxy(slow) as proxy:
+        proxy.before("SCAN", lambda: may_go_on.wait(120), at=range(1, 1000))
+        with following(server, target, "--url", proxy.url, "--until-quiet", "100ms") as process:
+            wait_until(lambda: "scan" in calls(target), "the quiet source is compared")
+            # A follower looks at its source in each round. One that had ended would send no more commands.
+            enough, own_looks = calls(server)["info"] + 40, itertools.count(1)
+            wait_until(lambda: calls(server)["info"] - next(own_looks) > enough, "it is still followed", 60)
+            await_sync(db, client(target), process)
+            may_go_on.set()
+            outcome = finish(process)
+    assert outcome.code == 0, outcome.text
 
 
 def test_a_target_that_is_flushed_is_filled_again(sandbox, target):

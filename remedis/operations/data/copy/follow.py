@@ -21,6 +21,7 @@ from remedis.operations.data.copy.departures import Departures
 from remedis.operations.data.copy.drafts import without_drafts
 from remedis.operations.data.copy.journal import CopyJournal, open_journal
 from remedis.operations.data.copy.lane import Lane
+from remedis.operations.data.copy.quiet import QuietSources
 from remedis.server.replication_stream import NoStream, StreamPosition, head_of
 from remedis.toolkit.groups.replicas import healthy_replica
 from remedis.toolkit.keys.transfer.comparison import ONLY_IN_TARGET, Comparison
@@ -102,6 +103,7 @@ class _Follower:
         self._big_keys: dict[_Place, float] = {}  # each with the time before which it is not tried
         self._big_work: tuple[_Place, Generator[Event, None, None]] | None = None
         self._changed_at = self._looked_around_at = time.monotonic()
+        self._sources = context.run.shared(QuietSources)
         self._looked_at = 0.0
         self._scanned: object = None  # the source's count of writes when the last pass began
         self._has_repaired = False
@@ -109,14 +111,18 @@ class _Follower:
         self._first_processes.extend(() if self._first_processes else self._target_processes())
 
     def run(self) -> Iterator[Event]:
-        """Carry over changes until stopped, or with --until-quiet until the final comparison.
+        """Carry over changes until stopped, or with --until-quiet until all sources are quiet and compared.
 
         Yield the events of the copies, a note when it has first caught up, and its state after each round.
         """
         self._resources.callback(self._drop_big_key)
         self._context.job.left_by_stop = self._behind
+        name = self._context.host.name
+        self._resources.callback(self._sources.compared_after.pop, name, None)
+        self._note_change()
         yield from self._begin()
         has_caught_up = False
+        verdict: list[Event] = []
         while True:
             self._take_changes()
             if self._pass and len(self._big_keys) < _MOST_WAITING:
@@ -126,8 +132,13 @@ class _Follower:
             yield from self._look_around()
             if self._is_in_sync and not has_caught_up:
                 has_caught_up = True
-                yield Finding("caught-up", "info", self._context.host.name, "from here on it copies only new changes")
-            if self._is_in_sync and self._is_quiet and (yield from self._conclude()):
+                yield Finding("caught-up", "info", name, "from here on it copies only new changes")
+            if self._is_in_sync and self._is_quiet and not self._sources.are_compared([name]):
+                last_change = self._sources.changed_at
+                if verdict := (yield from self._conclude()):
+                    self._sources.compared_after[name] = last_change
+            if self._is_in_sync and self._sources.are_compared([name, *self._context.run.overlapping_jobs]):
+                yield from verdict
                 return
             yield Pause(0, self._state_in_words)
 
@@ -138,9 +149,9 @@ class _Follower:
 
     @property
     def _is_quiet(self) -> bool:
-        """Whether --until-quiet has passed since the last change."""
+        """Whether --until-quiet has passed since the last change on any source."""
         quiet_for = self._options.until_quiet
-        return quiet_for is not None and time.monotonic() - self._changed_at >= quiet_for
+        return quiet_for is not None and time.monotonic() - self._sources.changed_at >= quiet_for
 
     @property
     def _state_in_words(self) -> str:
@@ -253,7 +264,12 @@ class _Follower:
                 elif names is not None and name is not None:
                     names.add(name)
         if changes:
-            self._changed_at = time.monotonic()
+            self._note_change()
+
+    def _note_change(self) -> None:
+        """Begin the quiet time anew, for this source and for all others of the run."""
+        self._changed_at = time.monotonic()
+        self._sources.note_change()
 
     def _carry_changes(self) -> Iterator[Event]:
         """Carry the queued changes to the target, except those of the big key that is being copied."""
@@ -288,7 +304,7 @@ class _Follower:
                 except StopIteration as end:
                     return list(end.value)
                 if isinstance(event, Changes):
-                    self._changed_at = time.monotonic()
+                    self._note_change()
                 yield event
 
     def _begin_pass(self) -> None:
@@ -427,8 +443,8 @@ class _Follower:
                 return
             self._begin_pass()
 
-    def _conclude(self) -> Generator[Event, None, bool]:
-        """Compare the two sides. Yield the verdict and return True if the run is to end, or return False to go on.
+    def _conclude(self) -> Generator[Event, None, list[Event]]:
+        """Compare the two sides. Return the findings and the count to end with, or an empty list if it must go on.
 
         It goes on if chosen keys changed meanwhile, and for one more pass to repair the differences that it found.
         """
@@ -450,14 +466,13 @@ class _Follower:
                 yield from self._go_on_with_pass(self._pass)
         if self._changed_at != changed_at or counts["unsettled_keys"]:
             self._has_repaired = False
-            return False
+            return []
         if counts["different_keys"] and not self._has_repaired:  # someone may have removed keys from the target
             self._has_repaired = True
             self._begin_pass()
-            return False
+            return []
         target = self._options.target_host(self._context.fleet).name
-        yield from _verdict(found, counts, target, is_replaced=self._first_processes != self._target_processes())
-        return True
+        return list(_verdict(found, counts, target, is_replaced=self._first_processes != self._target_processes()))
 
     def _compare(self, db: int, found: dict[_Place, str], counts: Counter[str]) -> Iterator[Event]:
         """Compare the chosen keys of one database with the target.
@@ -532,8 +547,8 @@ def _verdict(found: dict[_Place, str], counts: Counter[str], target: str, *, is_
         yield Finding("different", "critical", show(key), f"at the last comparison: {what}")
     if counts["extra_keys"]:
         message = (
-            f"has {count(counts['extra_keys'], 'chosen key')} that the source lacks: its own, or removed copies that "
-            "a restart or a failover has brought back. `compare` lists them"
+            f"has {count(counts['extra_keys'], 'chosen key')} that the source lacks: its own, another source's, or "
+            "removed copies that a restart or a failover has brought back. `compare` lists them"
         )
         yield Finding("extra-keys", "critical" if is_replaced else "warning", target, message)
     others = sum(counts[name] for name in ("different_keys", "extra_keys", "protected", "unread_keys"))
