@@ -98,3 +98,21 @@ def test_a_full_primary_whose_keys_have_no_ttl_to_be_evicted_by_is_not_called_so
     outcome = remedis("repair", "--url", primary.url, "--yes")
     assert outcome.code == 1
     assert "over its maxmemory" in outcome.text
+
+
+@pytest.mark.slow
+@pytest.mark.any_server
+def test_sentinels_that_share_one_id_have_not_passed(sandbox):
+    primary = start_shop(sandbox)
+    replica = sandbox.replica(primary, name="shop-b")
+    sentinels = sandbox.sentinels(primary, "shop")
+    for sentinel in sentinels:
+        sentinel.stop()
+    for sentinel in sentinels:
+        lines = sentinel.config_file.read_text().splitlines()
+        kept = [line for line in lines if not line.startswith(("sentinel myid", "sentinel known-sentinel"))]
+        sentinel.config_file.write_text("\n".join([*kept, f"sentinel myid {'ab' * 20}", ""]))
+        sentinel.start()
+    outcome = Patient(sandbox, [primary, replica, *sentinels]).repair()
+    assert outcome.code == 1
+    assert "none is in touch with enough of the others" in outcome.text

@@ -33,7 +33,7 @@ class Blindness:
 
 
 def sentinel_blind(group: Group, context: PlanContext) -> Iterator[Cause]:
-    """Yield one cause if Sentinels cannot log in, cannot reach the primary, or lack the names of renamed commands."""
+    """Yield one cause if Sentinels cannot log in, cannot reach the primary or each other, or lack commands' names."""
     found, renames = Blindness(), renamed_commands(group, context)
     for sentinel in group.live_sentinels:
         known = group.known_to(sentinel)
@@ -60,6 +60,28 @@ def sentinel_blind(group: Group, context: PlanContext) -> Iterator[Cause]:
         yield Cause(
             "sentinel-blind", host, "; ".join(said), task=task, details=found, may_pass=_NEXT_PING if task else _NEWS
         )
+    elif evidence := _out_of_touch(group):
+        yield Cause("sentinel-blind", group.live_sentinels[0].name, evidence, task=None, details=found, may_pass=_NEWS)
+
+
+def _out_of_touch(group: Group) -> str | None:
+    """Return a message if enough Sentinels answer us, and yet none reaches enough of the others for a failover."""
+    live, needed = group.live_sentinels, group.sentinels_needed
+    # They find each other through the primary, so they must first have found that.
+    if len(live) < needed or set(map(group.believed_primary, live)) != {each.name for each in group.primaries}:
+        return None
+    if max(1 + sum(not _is_long_down(entry) for entry in sentinel.others) for sentinel in live) >= needed:
+        return None
+    return (
+        f"{len(live)} Sentinels answer, but none is in touch with enough of the others for the {needed} votes of a "
+        "failover. Each needs a `sentinel myid` of its own, a password that the others take, an address that they "
+        "reach, and the right to the servers' channel __sentinel__:hello"
+    )
+
+
+def _is_long_down(entry: Entry) -> bool:
+    """Return whether a Sentinel takes another for down, and has had no valid reply from it for some seconds."""
+    return is_down(entry) and int(entry["last-ok-ping-reply"]) > _REFUSED_FOR
 
 
 def stale_sentinels(group: Group, context: PlanContext) -> Iterator[Cause]:
