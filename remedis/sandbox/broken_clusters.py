@@ -47,8 +47,8 @@ def start_wallet(sandbox: Sandbox, *lines: str) -> list[LocalServer]:
 
 
 def move(sandbox: Sandbox, nodes: Servers) -> None:
-    """Stop these nodes, and start them with their data at new ports."""
-    for node in nodes:
+    """Save and stop those of these nodes that run, and start all with their data at new ports."""
+    for node in (each for each in nodes if each.process and each.process.poll() is None):
         wait_until(partial(node.call, "SAVE"), "the fork for the replica's sync has ended")
     for node in nodes:
         node.stop()

@@ -225,6 +225,12 @@ def _positions(member: Member) -> tuple[tuple[str, int], ...]:
     return tuple((history, offset) for history in (member.replication_id, *earlier))
 
 
+def has_every_write_of(holder: Member, other: Member) -> bool:
+    """Return whether replication ids and offsets show that `holder` has received all that `other` holds now."""
+    reached = dict(_holding(holder, None).reached)
+    return any(offset <= reached.get(history, -1) for history, offset in _positions(other))
+
+
 def may_lose_keys(replica: Member, primary: Member) -> bool:
     """Return whether a replica may hold a key that it would lose by following this primary.
 

@@ -50,6 +50,25 @@ def test_a_primary_that_has_moved_without_its_data_does_not_erase_its_replica(sa
     assert keys_in(patient) == 900
 
 
+@pytest.mark.slow
+@pytest.mark.any_server
+def test_a_moved_primary_erases_the_keys_of_a_slot_that_another_has_taken_only_with_consent(sandbox):
+    owner, taker, _ = nodes = sandbox.cluster()
+    owner.call("SET", "{b}only", 1)
+    owner.call("SAVE")
+    lose([owner], nodes[1:])
+    taker.call("CLUSTER", "SETSLOT", slot_of(b"b"), "NODE", node_id(taker))
+    taker.call("CLUSTER", "BUMPEPOCH")
+    move(sandbox, nodes)
+    patient = Patient(sandbox, nodes)
+    assert "--accept-loss" in patient.doctor().findings["moved-nodes"]["remedy"]
+    assert "will erase its 1 key in slots 3300" in patient.repair().result["message"]
+    assert owner.call("DBSIZE") == 1
+    outcome = patient.repair("--accept-loss")
+    assert outcome.code == 0, outcome.text
+    assert outcome.findings["writes-may-be-lost"]["subject"] == owner.name
+
+
 @pytest.mark.any_server
 def test_an_epoch_that_a_trade_of_addresses_has_mixed_up_is_put_right(sandbox):
     first, second, _ = nodes = sandbox.cluster("cluster-node-timeout 20000")

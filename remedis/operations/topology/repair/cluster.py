@@ -28,6 +28,7 @@ from remedis.toolkit.groups.membership import forget
 from remedis.toolkit.groups.picture import Group
 from remedis.toolkit.groups.slots.balancer import Balancer
 from remedis.toolkit.groups.slots.bus import introduce, missing_link
+from remedis.toolkit.groups.slots.claims import lost_claims
 from remedis.toolkit.groups.slots.nodes import spans
 from remedis.toolkit.groups.slots.options import RebalanceOptions
 from remedis.toolkit.groups.slots.outsiders import require_no_owner_outside
@@ -42,9 +43,10 @@ def reunite(_: Cause, case: Case) -> Actions:
     """Yield the steps that have the nodes meet at their new addresses.
 
     A replica that would lose data by syncing with its primary takes over first, with a warning.
-    Raise Failure if the operator must choose whose data stays.
+    Raise Failure if the operator must choose whose data stays, or accept that an outdated primary erases keys.
     """
     cluster, rescues = case.group, []
+    yield from _give_up_claims(case)
     for shard in _shards(cluster):
         primary, *rivals = (member for member in shard if member.is_primary)
         if not rivals and (replica := (yield from _replica_to_keep(primary, shard, case))):  # a rival has taken over
@@ -57,6 +59,24 @@ def reunite(_: Cause, case: Case) -> Actions:
         swap_roles(case, rescue.primary, rescue.replica)
     yield Meet().as_step()
     case.roles |= {member.name: replace(case.roles[member.name], healthy=True) for member in cluster.live}
+
+
+def _give_up_claims(case: Case) -> Iterator[Finding]:
+    """Warn of each primary that erases keys when the nodes meet, or raise Failure without --accept-loss.
+
+    One that loses all its slots becomes a replica in the planned roles.
+    """
+    for claim in lost_claims(case.group):
+        loser = claim.loser
+        if claim.keys_at_stake and not case.accept_loss:
+            raise Failure(
+                f"once the nodes meet, {claim.harm}. Send {loser.name} SAVE, and keep its dump for "
+                "`remedis restore --rdb`. Then add --accept-loss"
+            )
+        if claim.keys_at_stake:
+            yield Finding("writes-may-be-lost", "warning", loser.name, claim.harm.removeprefix(f"{loser.name} "))
+        if claim.slots == loser.own.slots and claim.winner.connection and claim.winner.own.epoch > loser.own.epoch:
+            swap_roles(case, loser.name, claim.winner.name)
 
 
 def forget_retired(cause: Cause, case: Case) -> Actions:

@@ -11,6 +11,7 @@ from remedis.keyspace.members import Address, Member
 from remedis.toolkit.groups.causes.cause import Cause
 from remedis.toolkit.groups.picture import Group
 from remedis.toolkit.groups.slots.bus import bus_address, out_of_touch
+from remedis.toolkit.groups.slots.claims import lost_claims
 from remedis.toolkit.groups.slots.nodes import spans
 from remedis.toolkit.groups.slots.repair import abandoned_slots
 from remedis.toolkit.groups.successor import libraries_of
@@ -67,7 +68,10 @@ def moved_nodes(cluster: Group, _: PlanContext) -> Iterator[Cause]:
         f"{count(len({member for pair in moved for member in pair}), 'node')} have new addresses, and do not find each "
         f"other: {seeker.name} {belief}, but the node with that id is at {sought.host.endpoint.address}"
     )
-    yield Cause("moved-nodes", seeker.name, evidence, [*_OUTAGE, "moved-nodes", "majority-lost", "no-primary"])
+    harms = [claim.harm for claim in lost_claims(cluster) if claim.keys_at_stake]
+    flags = {"accept_loss": True, "check": True} if harms else {}
+    explains = [*_OUTAGE, "moved-nodes", "majority-lost", "no-primary"]
+    yield Cause("moved-nodes", seeker.name, ". Once they meet, ".join([evidence, *harms[:1]]), explains, flags=flags)
 
 
 def mixed_up_epochs(cluster: Group, _: PlanContext) -> Iterator[Cause]:
