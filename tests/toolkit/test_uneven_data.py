@@ -82,6 +82,15 @@ def test_an_element_that_does_not_fit_in_free_memory_stays(server, archive):
     assert outcome.result["counts"]["elements"] == len(archived_items(archive)) == TINY + 8 - db.llen("uneven")
 
 
+def test_a_set_whose_members_fit_in_free_memory_only_one_by_one_is_not_scanned(server):
+    for number in range(60):
+        server.call("SADD", "large", b"%02d" % number * 100_000)
+    db = make_nearly_full(server, 0.9)
+    outcome = run("trim", server, "--key", "large", "--drop-matching", "*", "--check", "--allow-touch")
+    assert "would-evict" in outcome.findings
+    assert evicted(db) == 0
+
+
 @pytest.mark.parametrize("lines", [(), ('rename-command TIME ""',)], ids=["with TIME", "without"])
 def test_freeing_stops_when_its_time_is_up(sandbox, lines):
     load_list(server := sandbox.server(*lines), 10_000)

@@ -15,6 +15,7 @@ LARGEST_GENTLE_ELEMENT = 8 * 2**20
 _MIN_BATCH_BYTES = 8 * 1024  # this much fits in the reply buffer that a connection has anyway
 _COPIES_OF_A_BATCH = 8  # in replies, requests and Lua's heap, with room to spare
 _COPIES_OF_AN_ELEMENT = 3
+_MEMBERS_OF_A_BUCKET = 8  # a scan returns whole buckets, and Valkey's hold seven or more
 _NO_LIMIT = 2**40
 _TRIPS_PER_LOOK = 50
 _LOOK_EVERY = 0.1  # seconds
@@ -23,10 +24,14 @@ _LOOK_EVERY = 0.1  # seconds
 class ElementTooLarge(Failure):
     """One element cannot be read or written without a stall or an eviction."""
 
-    def __init__(self, key: bytes, size: int, *, would_evict: bool = False) -> None:
-        """Explain that an element of `size` bytes would stall the server or, with `would_evict`, evict keys."""
+    def __init__(self, key: bytes, size: int, *, would_evict: bool = False, is_scanned: bool = False) -> None:
+        """Explain that an element of `size` bytes would stall the server or, with `would_evict`, evict keys.
+
+        `is_scanned` says that it would do so only with the others that one step of a scan returns.
+        """
         if would_evict:
             harm = "does not fit in the server's free memory, so keys would be evicted. Raise maxmemory, or add"
+            harm = f"comes with several others in each step of a scan. That {harm}" if is_scanned else harm
         else:
             harm = "cannot be handled without a stall. To accept that, add"
         self.cause = f"an element of {format_size(size)} {harm} --allow-stall"
@@ -66,6 +71,19 @@ class ByteBudget:
             self._memory.clear()  # what was removed since the last look has made room
             if size > self.for_element(key):
                 raise ElementTooLarge(key, size, would_evict=size <= LARGEST_GENTLE_ELEMENT)
+
+    def is_short_of_memory(self, key: bytes) -> bool:
+        """Return whether the key's server would evict keys for an element that is too small to stall it."""
+        return self.for_element(key) < LARGEST_GENTLE_ELEMENT
+
+    def require_room_for_scan(self, key: bytes, members: int, size: int) -> None:
+        """Raise ElementTooLarge if a step of a scan would evict keys. The key's `members` take `size` bytes in all."""
+        mean = size // max(1, members)
+        if mean <= _MIN_BATCH_BYTES:
+            return
+        self._memory.clear()  # what was removed since the last look has made room
+        if self.is_short_of_memory(key) and mean * min(members, _MEMBERS_OF_A_BUCKET) > self.for_element(key):
+            raise ElementTooLarge(key, mean, would_evict=True, is_scanned=members > 1)
 
     def _memory_of(self, key: bytes) -> Memory:
         """Return the memory of the server that holds the key, from a reading that is cached briefly."""

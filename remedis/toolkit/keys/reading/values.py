@@ -219,6 +219,8 @@ class ValueReader:
         if kind == "hash" and self._where.offers("hpexpiretime"):
             ((cursor, names),) = yield [(scan, key, cursor, "MATCH", pattern, "COUNT", count, "NOVALUES")]
             return cursor, names
+        if kind != "hash" and cursor == b"0" and not small and self.budget.is_short_of_memory(key):
+            yield from self._require_room_for_scan(key, kind)
         while not small:
             largest = self.budget.for_element(key)
             arguments = scan, cursor, pattern, largest
@@ -267,6 +269,16 @@ class ValueReader:
                     raise
                 self._field_names = False
         return None
+
+    def _require_room_for_scan(self, key: bytes, kind: str) -> Reads[None]:
+        """Raise ElementTooLarge if a set's or sorted set's members are, by their mean size, too big to scan."""
+        try:
+            members, size = yield [("SCARD" if kind == "set" else "ZCARD", key), ("MEMORY", "USAGE", key)]
+        except CommandError as refusal:
+            if not refusal.forbidden:
+                raise
+        else:
+            self.budget.require_room_for_scan(key, members, size or 0)
 
     def _fields_that_fit(self, key: bytes, names: Sequence[bytes]) -> int | None:
         """Return how many of the fields make a batch, or None if HSTRLEN is not allowed."""
