@@ -137,6 +137,7 @@ class Trial:
         self._patience = patience
         self._archive = sandbox.folder / "strays.ndjson"
         self._log_sizes = {}
+        self._has_only_watched = True
 
     def run(self, breaks, kill):
         """Return "served" or "refused", or raise AssertionError."""
@@ -156,6 +157,10 @@ class Trial:
         held = {node: writes_on(node) for node in wreck.reachable}
         if is_served := self._is_success(self._run_as_advised(kill)):
             self._require_serving()
+        # An operator's REPLICAOF erases that server as soon as Sentinel has promoted the one that it names.
+        if self._has_only_watched and group.kind == "sentinel":
+            for place in (each[1] for each in breaks if each[0] == "replicaof"):
+                held.pop(group.servers[place], None)
         self._require_nothing_lost(held, is_served=is_served)
         if is_served:
             again = self._attempt([], None)
@@ -232,6 +237,9 @@ class Trial:
             victim.send()
             victim.kill()
         outcome = victim.outcome()
+        self._has_only_watched &= outcome.code == 0 and all(
+            each["status"] != "changed" for each in outcome.json["results"]
+        )
         self.story.append(f"repair {' '.join(flags)}: exit {outcome.code} {outcome.err[-600:].strip()}")
         for result in outcome.json["results"] if outcome.out else ():
             if result["status"] != "skipped":

@@ -46,6 +46,7 @@ from remedis.toolkit.keys.removal.archiving import prepare_archive
 
 _MAY_PASS = 5.0  # seconds; a replica reconnects in one, and Sentinels tell each other their news in two
 _MAY_BE_SERVING = "does not answer us, and may still be serving other clients as a second primary"
+_START_WITH_CARE = "See its log. If it is a primary, start it only with its data, since its replicas copy it"
 _STOP_IT = "Nothing that remedis can reach shows that it is down. Stop it before clients write to the new primary"
 
 
@@ -56,9 +57,23 @@ class _Treated:
         self.seen: set[tuple[str, str]] = set()
         self.cured: dict[tuple[str, str], Cause] = {}
         self.passed_over: set[str] = set()
-        self.answering: set[str] = set()  # the members that were up when a cause was met
+        self.run_ids: dict[str, str] = {}  # of the members that were up when a cause was met
         self.is_refused = False  # in the last plan
         self.lasting: list[str] = []  # what the last plan leaves wrong
+
+    def fallen_member(self, group: Group) -> str | None:
+        """Return a message if a member has stopped answering since a cause was met. Raise Failure if it has restarted.
+
+        The operator's flags were meant for the first fault, and no plan has shown the second.
+        """
+        for member in (each for each in group.members.values() if each.name in self.run_ids):
+            if member.info.get("run_id") not in (None, self.run_ids[member.name]):
+                raise Failure(
+                    f"{member.name} has restarted during the repair, and may have lost data, which its replicas then "
+                    "lose too. Check its keys and its log, and run `remedis repair --check`"
+                )
+        fallen = (member.name for member in group.absent if member.name in self.run_ids)
+        return next((f"{name} has stopped answering during the repair. {_START_WITH_CARE}" for name in fallen), None)
 
 
 class Repair(Operation[Action]):
@@ -89,15 +104,16 @@ class Repair(Operation[Action]):
 
     def plan(self, context: PlanContext) -> Actions:
         """Yield each cause with its cure or refusal. Raise Failure if the group is broken and no cause is found."""
-        group, causes = yield from _diagnose(context)
-        treated, chosen = context.job.kept(_Treated), group.find(self.to) if self.to else None
+        treated = context.job.kept(_Treated)
+        group, causes = yield from _diagnose(context, treated)
+        chosen = group.find(self.to) if self.to else None
         case = Case(
             context, group, roles_of(context, group), chosen.name if chosen else None, self.archive, self.accept_loss
         )
         first_roles(context, dict(case.roles))
         treated.is_refused = False
         treated.seen |= {(cause.code, cause.host) for cause in causes}
-        treated.answering |= {member.name for member in group.live if causes}
+        treated.run_ids |= {member.name: member.run_id for member in group.live if causes}
         yield Tally(causes_found=len(treated.seen))
         if is_spare(group):
             message = "is in no cluster and has no slots, so it serves nothing. `add-node` joins it to one"
@@ -232,14 +248,14 @@ def _limits_of_the_picture(case: Case, *, is_broken: bool) -> Iterator[Finding]:
 
 
 def _unmet(context: PlanContext, treated: _Treated, group: Group) -> str | None:
-    """Return what is still wrong after the cures, or raise PlanAgain if a new cause has come up."""
+    """Return what is still wrong after the cures. Raise PlanAgain for a new cause, and Failure after a restart."""
+    if fallen := treated.fallen_member(group):
+        return fallen
     causes = causes_of(group, context)
     if new := [cause for cause in causes if (cause.code, cause.host) not in treated.seen]:
         raise PlanAgain(f"{new[0].code} on {new[0].host}")
     if causes:
         return f"{causes[0].code} on {causes[0].host}: {causes[0].evidence}"
-    if fallen := [member.name for member in group.absent if member.name in treated.answering]:
-        return f"{fallen[0]} has stopped answering during the repair. See its log"
     if problem := ailment(group, but=treated.lasting):
         return problem
     if treated.cured and (problem := unproven_login(group)):
@@ -275,10 +291,11 @@ def _report(group: Group, context: PlanContext, treated: _Treated) -> Iterator[E
         yield topology_table(context, group.roles())
 
 
-def _diagnose(context: PlanContext) -> Generator[Event, None, tuple[Group, list[Cause]]]:
+def _diagnose(context: PlanContext, treated: _Treated) -> Generator[Event, None, tuple[Group, list[Cause]]]:
     """Return a picture and its causes, once the group has had the time in which it may heal itself.
 
     Yield a warning if it has got a primary meanwhile, since such a failover can lose writes.
+    Raise Failure if a member has restarted since an earlier plan of this job, or has gone down and stays so.
     """
     deadlines: dict[str, float] = {}
     seen: list[tuple[Group, list[Cause]]] = []
@@ -290,6 +307,9 @@ def _diagnose(context: PlanContext) -> Generator[Event, None, tuple[Group, list[
 
     def unrest(group: Group) -> str | None:
         """Note the group and its causes in `seen`, and return why to wait longer, or None."""
+        if fallen := treated.fallen_member(group):
+            seen.clear()
+            return fallen
         seen[:] = [(group, causes := causes_of(group, context))]
         if causes:
             passing = (cause for cause in causes if may_pass(cause.code, cause.may_pass))
@@ -298,7 +318,7 @@ def _diagnose(context: PlanContext) -> Generator[Event, None, tuple[Group, list[
             deadlines.pop("", None)
         elif not group.live:
             return None
-        return problem if (problem := ailment(group)) and may_pass("", _MAY_PASS) else None
+        return problem if (problem := ailment(group) or unproven_login(group)) and may_pass("", _MAY_PASS) else None
 
     try:
         yield from wait_for(context, unrest)
@@ -317,11 +337,11 @@ def _foreseen_refusals(causes: Sequence[Cause], case: Case) -> dict[str, str]:
 
     The result is empty unless one of several causes has a cure that lets roles change, which must then wait.
     """
-    refusals = {}
+    refusals, rehearsal = {}, replace(case, roles=dict(case.roles), passed_over=[])
     if len(causes) > 1 and any(cause.code in FREES_ROLES for cause in causes):
         for cause in (each for each in causes if each.code not in SAFE_TO_LEAVE):
             try:
-                list(_cure(cause, replace(case, roles=dict(case.roles), passed_over=[])))
+                list(_cure(cause, rehearsal))
             except TransientError:
                 raise
             except Failure as refusal:
