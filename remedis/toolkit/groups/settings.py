@@ -107,16 +107,19 @@ _MAY_CHANGE_AT_START = """
     masterauth masteruser requirepass aclfile replicaof port tls-port dir dbfilename appendfilename appenddirname
     databases cluster-enabled cluster-config-file include rename-command loadmodule user
 """
-# A collection above these limits is loaded without its compact encoding, and takes several times the memory.
+# A key above these limits loses its compact encoding when it is written or loaded, and takes several times the memory.
 ENCODING_LIMITS = {
     **dict.fromkeys(("hash-max-listpack-entries", "set-max-intset-entries"), "512"),
     **dict.fromkeys(("set-max-listpack-entries", "zset-max-listpack-entries"), "128"),
     **dict.fromkeys(("hash-max-listpack-value", "set-max-listpack-value", "zset-max-listpack-value"), "64"),
+    "hll-sparse-max-bytes": "3000",
 }
+COMPRESSION = "list-compress-depth"  # how many nodes at each end of a list are not compressed; 0 means all
 # What a server starts with where no file names a setting, for those that are the same on all supported servers.
 DEFAULTS = {
     **{name: default.value for name, default in ONLY_AT_DEFAULT.items()},
     **ENCODING_LIMITS,
+    COMPRESSION: "0",
     **dict.fromkeys(("appendonly", "cluster-replica-no-failover", "tls-cluster", "tls-replication"), "no"),
     **dict.fromkeys(("cluster-require-full-coverage", "replica-announced", "replica-serve-stale-data"), "yes"),
     **dict.fromkeys(("cluster-announce-hostname", "cluster-announce-ip", "replica-announce-ip"), ""),
@@ -165,7 +168,7 @@ def may_change_at_start(name: str, live: str, saved: str) -> bool:
     if name in (*AT_LEAST, "cluster-databases", "maxclients", "maxmemory"):
         with suppress(ValueError):
             return (parse_size(saved.lower()) or inf) >= (int(live) or inf)
-    if lowers_an_encoding_limit(name, live, saved) or _closes_clients_sooner(name, live, saved):
+    if makes_keys_grow(name, live, saved) or _closes_clients_sooner(name, live, saved):
         return False
     if name == "save":
         return bool(saved) or not live
@@ -176,9 +179,11 @@ def may_change_at_start(name: str, live: str, saved: str) -> bool:
     return any(fnmatchcase(name, pattern) for pattern in (UNRELATED + _MAY_CHANGE_AT_START).split())
 
 
-def lowers_an_encoding_limit(name: str, old: str, new: str) -> bool:
-    """Return whether this change of a setting keeps more collections out of their compact encoding."""
+def makes_keys_grow(name: str, old: str, new: str) -> bool:
+    """Return whether the same keys can take more memory under a setting's new value: less compact or compressed."""
     with suppress(ValueError):
+        if name == COMPRESSION:
+            return (int(new) or inf) > (int(old) or inf)
         return name in ENCODING_LIMITS and parse_size(new.lower()) < parse_size(old.lower())
     return False
 

@@ -20,7 +20,9 @@ from remedis.toolkit.groups.picture import Group
 from remedis.toolkit.groups.planner import Role
 from remedis.toolkit.groups.redirects import require_reachable
 from remedis.toolkit.groups.settings import (
+    COMPRESSION,
     compare_settings,
+    makes_keys_grow,
     noticeable_differences,
     read_settings,
     replicas_needed,
@@ -69,6 +71,7 @@ def check_slot_taker(context: PlanContext, source: Member, target: Member) -> It
     Yield findings for differences that clients may notice, and a note if the users cannot be compared.
     """
     require_as_much(source, target)
+    _require_as_compressed(source, target)
     require_reachable(context, source, target)
     yield from noticeable_differences(source, target)
     require_databases(source, target)
@@ -83,6 +86,16 @@ def check_slot_taker(context: PlanContext, source: Member, target: Member) -> It
     else:
         yield Finding("not-checked", "info", target.name, "its users were not checked, since ACL LIST is not allowed")
     require_serves_alike(source, target, sum(node.primary_id == target.id for node in target.nodes))
+
+
+def _require_as_compressed(source: Member, target: Member) -> None:
+    """Raise Failure if a target with a maxmemory compresses lists less. No size on the source tells what they need."""
+    ours, theirs = (member.server.setting(COMPRESSION) or "0" for member in (source, target))
+    if makes_keys_grow(COMPRESSION, ours, theirs) and (memory := Memory.of(target.server)).limit:
+        raise Failure(
+            f"{target.name} has {COMPRESSION} {theirs}, and {source.name} has {ours}. Lists could take many times the "
+            f"memory there, and it would {memory.harm}. Give both the same"
+        )
 
 
 def require_serves_alike(primary: Member, successor: Member, replicas: int) -> None:
@@ -218,7 +231,7 @@ def require_room(primary: Member, replica: Member) -> None:
         raise Failure(
             f"{replica.name} holds {format_size(theirs.used)}, against {format_size(ours.used)} on {primary.name}, "
             f"and has a maxmemory of {format_size(theirs.limit)}. As the primary it would {theirs.harm}. Raise its "
-            "maxmemory, or see whether its hash-max-*, set-max-* and zset-max-* settings are too low"
+            f"maxmemory, or compare their hash-max-*, set-max-*, zset-max-* and {COMPRESSION} settings"
         )
     require_databases(primary, replica)
 

@@ -25,16 +25,21 @@ def test_a_replica_that_is_far_over_its_maxmemory_is_not_promoted(sandbox):
     assert client(fleet.replica).dbsize() == HASHES
 
 
-def test_harden_warns_of_a_lower_limit(sandbox):
-    outcome = Fleet(sandbox, "plain", 0).run("harden", "--only", "--set", f"{LIMIT}=64", "--check")
+@pytest.mark.parametrize("setting", [f"{LIMIT}=64", "hll-sparse-max-bytes=100", "list-compress-depth=0"])
+def test_harden_warns_of_a_value_under_which_keys_grow(sandbox, setting):
+    outcome = Fleet(sandbox, "plain", 0, ["list-compress-depth 1"]).run("harden", "--only", "--set", setting, "--check")
     assert "ten times the memory" in outcome.findings["side-effect"]["message"]
 
 
-def test_a_restart_that_would_lower_the_limit_is_refused(sandbox):
+@pytest.mark.parametrize(
+    ("live", "saved"),
+    [((LIMIT, 1000), "hash-max-listpack-entries=512"), (("list-compress-depth", 1), "list-compress-depth=0")],
+)
+def test_a_restart_under_which_keys_would_grow_is_refused(sandbox, live, saved):
     fleet = Fleet(sandbox, "plain", 0, ["save 3600 1"])
-    fleet.servers[0].call("CONFIG", "SET", LIMIT, 1000)
+    fleet.servers[0].call("CONFIG", "SET", *live)
     with Supervisor(fleet.servers) as supervisor:
-        assert "would come back with hash-max-listpack-entries=512" in fleet.run("restart").result["message"]
+        assert f"would come back with {saved}" in fleet.run("restart").result["message"]
     assert supervisor.restarts == []
 
 
@@ -104,3 +109,26 @@ def test_a_drain_stops_before_its_targets_evict(sandbox):
     assert "of room below its maxmemory" in outcome.result["message"]
     wait_until(lambda: sum(node.call("DBSIZE") for node in fleet.servers) == len(names), "each key is on one node")
     assert [client(node).info("stats")["evicted_keys"] for node in fleet.servers] == [0, 0, 0]
+
+
+@pytest.mark.slow
+@pytest.mark.any_server
+def test_compressed_lists_do_not_move_to_a_cache_that_would_unpack_them(sandbox):
+    fleet = Fleet(sandbox, "cluster", 0, CACHE)
+    fleet.servers[0].call("CONFIG", "SET", "list-compress-depth", 1)
+    assert "has list-compress-depth 0" in fleet.run("rebalance", "--drain", "node-1").result["message"]
+
+
+@pytest.mark.slow
+@pytest.mark.any_server
+def test_a_move_fails_if_its_target_has_evicted(sandbox):
+    fleet = Fleet(sandbox, "cluster", 0, CACHE)
+    source, keys = fleet.servers[0], cluster_client(fleet.servers)
+    # Lists stay compressed when the setting is turned off, so nothing shows how much they will take.
+    source.call("CONFIG", "SET", "list-compress-depth", 1)
+    for number in range(30):
+        keys.rpush(f"{{b}}{number}", *[b"x" * 1000] * 500)
+    source.call("CONFIG", "SET", "list-compress-depth", 0)
+    outcome = fleet.run("rebalance", "--drain", "node-1", "--duty", 100, "--method", "classic")
+    assert outcome.code == 1
+    assert "while it took slots" in outcome.result["message"]

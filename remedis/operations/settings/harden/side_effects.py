@@ -10,13 +10,16 @@ from remedis.core.units import format_size, parse_size
 from remedis.server.conf import canonical
 from remedis.server.connection import ReadOnlyServer
 from remedis.toolkit.config import buffer_limits, guard
-from remedis.toolkit.groups.settings import UNRELATED, lowers_an_encoding_limit
+from remedis.toolkit.groups.settings import UNRELATED, makes_keys_grow
 
 _LEAST_BUFFER = 64 * 1024  # bytes; a connection takes some 20 KB when it is idle
 _CLOSES = "the server closes each connection that passes it, at once"
 _REDIRECTS = "clients and other servers are sent there from now on, and remedis has not tried that address"
 _MOVES_FILES = "a restart loads the data from there, and finds none before the next save. Send BGSAVE now"
-_GROWS = "keys above it take up to ten times the memory after the next restart, full sync or slot move"
+_GROWS = (
+    "keys can take ten times the memory or more, from their next write, restart, full sync or slot move on. A server "
+    "that then reaches its maxmemory evicts keys or refuses writes"
+)
 _TIMES_OUT = "a value below the usual delays breaks sound links, and can set off full syncs or failovers"
 # What any change of a setting can do. A key with `=` is about that one value.
 _SIDE_EFFECTS = {
@@ -57,7 +60,7 @@ def warn_of_side_effects(changes: Sequence[Change]) -> Iterator[Finding]:
         forms = name, f"{name}={change.after}".lower()
         known = (text for pattern, text in _SIDE_EFFECTS.items() if any(fnmatchcase(form, pattern) for form in forms))
         is_harmless = any(fnmatchcase(name, pattern) for pattern in (UNRELATED + _CHECKED).split())
-        if lowers_an_encoding_limit(name, str(change.before), str(change.after)):
+        if makes_keys_grow(name, str(change.before), str(change.after)):
             yield Finding("side-effect", "warning", change.subject, _GROWS)
         elif message := next(known, None if is_harmless else _UNKNOWN):
             yield Finding("side-effect", "warning", change.subject, message)

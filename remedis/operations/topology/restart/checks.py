@@ -30,7 +30,7 @@ from remedis.toolkit.groups.picture import Group
 from remedis.toolkit.groups.planner import Roles, replicas_of
 from remedis.toolkit.groups.settings import (
     DEFAULTS,
-    lowers_an_encoding_limit,
+    makes_keys_grow,
     may_change_at_start,
     read_settings,
     replicas_needed,
@@ -313,7 +313,7 @@ def _check_settings(context: PlanContext, files: ConfigFiles, member: Member) ->
         named = files.at_start(name)
         saved = DEFAULTS.get(name, "" if name in unsaved else live) if named is None else named
         is_asked = name in asked and same(name, asked[name], shown(name, saved) or "")
-        if is_asked and lowers_an_encoding_limit(name, live, saved):
+        if is_asked and makes_keys_grow(name, live, saved):
             _require_room_to_grow(member, name)
         if is_asked or name in borrowed or same(name, saved, live):
             continue
@@ -336,13 +336,13 @@ def _check_settings(context: PlanContext, files: ConfigFiles, member: Member) ->
 
 
 def _require_room_to_grow(member: Member, name: str) -> None:
-    """Raise Failure if a primary without a replica might not fit in its maxmemory with a lower encoding limit."""
+    """Raise Failure if a primary without a replica might not fit in its maxmemory once the setting `name` changes."""
     memory = Memory.of(member.server)
     growth = int(member.server.info("memory").get("used_memory_dataset", memory.used)) * (MOST_GROWTH - 1)
     if member.is_primary and not member.has_replicas and memory.limit and growth > memory.free:
         raise Failure(
-            f"{member.name} would come back with a lower {name}, so its keys could take up to {format_size(growth)} "
-            f"more, and it would {memory.harm}. Raise its maxmemory, or try the limit on a replica first"
+            f"{member.name} would come back with another {name}, so its keys could take {format_size(growth)} "
+            f"more, and it would {memory.harm}. Raise its maxmemory, or try the value on a replica first"
         )
 
 

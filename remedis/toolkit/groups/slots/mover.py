@@ -63,6 +63,7 @@ class Mover:
                 watch = ReplicaWatch(keyspace, target)
                 yield from watch.confirm(progress)
                 begun += len(window)
+                evicted = _evicted_keys(target)
                 if by_key:
                     yield from by_key.move(window, watch, progress)
                 else:
@@ -74,6 +75,8 @@ class Mover:
                 here += len(window)
                 self._context.session.done_writing = done + here == total
                 yield Progress(label, done + here, total, "slots", moved(source, target, slots[:here], arrived))
+                if any(keys[slot] for slot in window):
+                    _require_no_eviction(target, evicted)
         finally:
             transfer.slots = slots[:begun]
             transfer.keys = [arrived[slot] for slot in slots[:begun]]
@@ -208,6 +211,20 @@ class Mover:
         """Add these slots to the journal, and store it."""
         self._record.ranges = [list(span) for span in as_ranges({*self._record.slots, *slots})]
         journal.save(self._context, self._record)
+
+
+def _evicted_keys(node: Member) -> int:
+    """Return how many keys a node has evicted so far."""
+    return int(node.server.info("stats").get("evicted_keys", 0))
+
+
+def _require_no_eviction(target: Member, before: int) -> None:
+    """Raise Failure if a move's target has evicted keys since its count was `before`."""
+    if (evicted := _evicted_keys(target) - before) > 0:
+        raise Failure(
+            f"{target.name} has evicted {count(evicted, 'key')} while it took slots, so no more are moved. The keys "
+            "may take more memory there than on their source. Raise its maxmemory"
+        )
 
 
 def moved(source: Member, target: Member, slots: Sequence[int], keys: Sequence[int]) -> list[Effect]:
