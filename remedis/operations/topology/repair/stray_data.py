@@ -164,5 +164,6 @@ def _save_whole(key: LiveKey, archiver: Archiver, *, accept_loss: bool) -> Itera
         )
     else:
         raise Failure(
-            f"{show(key.key)} differs, and an archive cannot hold its type, {key.type}. DUMP it, and add --accept-loss"
+            f"{show(key.key)} differs, and an archive cannot hold its type, {key.type}. There may be more such keys, "
+            "and --accept-loss gives up all of them. So first SAVE on that server, and keep its dump"
         )
