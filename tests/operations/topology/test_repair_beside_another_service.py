@@ -67,6 +67,21 @@ def test_no_replica_is_sent_after_one_that_follows_another_service(sandbox, tmp_
     assert client(faithful).dbsize() == 500
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("chosen", ["shop-b", "other"])
+def test_inventory_groups_alone_keep_two_services_apart(sandbox, tmp_path, other, chosen):
+    primary = start_shop(sandbox)
+    faithful, mistaken = (sandbox.replica(primary, name=name) for name in ("shop-b", "shop-c"))
+    mistaken.call("CONFIG", "SET", "masterauth", "only-for-shop")
+    mistaken.call("REPLICAOF", HOST, other.port)
+    primary.stop()
+    wait_until(lambda: client(faithful).info("replication")["master_link_status"] == "down", "it has no link", 60)
+    outcome = repair(sandbox, tmp_path, "--to", chosen, ours=[primary, faithful, mistaken], theirs=[other])
+    assert "may be another service" in outcome.result["message"]
+    assert client(other).keys() == [b"theirs"]
+    assert client(mistaken).dbsize() == 500
+
+
 def test_a_promoted_replica_in_other_inventory_groups_is_no_other_service(sandbox, tmp_path):
     primary = start_shop(sandbox)
     replica, promoted = (replica_of_shop(sandbox, primary, name) for name in ("shop-b", "shop-c"))

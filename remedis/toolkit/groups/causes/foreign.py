@@ -20,15 +20,17 @@ _SYMPTOMS = ("no-primary", "split-brain", "orphan-replica", "sync-failing", "rep
 
 
 def foreign_primary(group: Group, _: PlanContext) -> Iterator[Cause]:
-    """Yield a cause where servers that redis_replica_of ties together have no primary, and follow another service.
+    """Yield a cause where servers that the inventory puts together have no primary, and follow another service.
 
-    Clusters and groups with a live Sentinel are not checked.
+    That is seen by redis_replica_of where no Sentinel answers, or else by the inventory's groups. Not in a cluster.
     """
-    if group.is_cluster or group.live_sentinels:
+    if group.is_cluster:
         return
-    for head, fellows in _stated_groups(group).items():
+    stated: list[Cause] = []
+    for head, fellows in () if group.live_sentinels else _stated_groups(group).items():
         if len(fellows) > 1 and not any(each.is_primary for each in fellows):
-            yield from list(_foreign_links(group, group.members[head], fellows))[:1]
+            stated += list(_foreign_links(group, group.members[head], fellows))[:1]
+    yield from stated or list(_links_out_of_their_listing(group))[:1]
 
 
 def foreign_watch(group: Group, _: PlanContext) -> Iterator[Cause]:
@@ -116,11 +118,37 @@ def _foreign_links(group: Group, head: Member, fellows: Sequence[Member]) -> Ite
                 state, cure = "is meant to be a primary", f"send {head.name} REPLICAOF NO ONE"
             else:
                 continue  # a whole group may mirror another on purpose
-            evidence = (
-                f"{replica.name} {state}. It follows {followed.name}, which may be another service. If so, {cure}, and "
-                f"run `remedis repair`. If not, set redis_replica_of={followed.name} for {replica.name}"
-            )
-            yield Cause("orphan-replica", replica.name, evidence, _SYMPTOMS, task=None)
+            yield _foreign_link(replica, followed, state, cure)
+
+
+def _links_out_of_their_listing(group: Group) -> Iterator[Cause]:
+    """Yield a cause for each replica that follows a server of other inventory groups, in place of one that is down.
+
+    That needs data in its own inventory groups that never came from there, and no primary in them.
+    A server that the Sentinels name, or that redis_replica_of ties to them, is no other service.
+    """
+    stated = {each.name: head for head, fellows in _stated_groups(group).items() for each in fellows}
+    for gone in (each for each in group.absent if each.host.listed):
+        fellows = [each for each in group.live if each.host.listed and each.host.groups == gone.host.groups]
+        if any(each.is_primary for each in fellows):
+            continue
+        for replica in fellows:
+            followed = group.members.get(group.primary_of(replica) or "")
+            if not (followed and followed.connection and _are_listed_apart(replica, followed)):
+                continue
+            is_tied = followed.name == group.named_primary or stated[followed.name] == stated[replica.name]
+            if not is_tied and any(each.keys and not {*each.histories} & {*followed.histories} for each in fellows):
+                state = f"is listed with {gone.name}, which does not answer"
+                yield _foreign_link(replica, followed, state, f"point {replica.name} at {gone.name} with REPLICAOF")
+
+
+def _foreign_link(replica: Member, followed: Member, state: str, cure: str) -> Cause:
+    """Return the cause that a replica may follow another service. `state` says why, and `cure` what to do if so."""
+    evidence = (
+        f"{replica.name} {state}. It follows {followed.name}, which may be another service. If so, {cure}, and "
+        f"run `remedis repair`. If not, set redis_replica_of={followed.name} for {replica.name}"
+    )
+    return Cause("orphan-replica", replica.name, evidence, (*_SYMPTOMS, "stale-sentinels"), task=None)
 
 
 def _is_stranger(server: Member, fellows: Sequence[Member]) -> bool:

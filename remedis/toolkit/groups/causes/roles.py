@@ -56,7 +56,8 @@ def no_primary(group: Group, context: PlanContext) -> Iterator[Cause]:
         if may_pass and not group.is_failing_over and (loss := _loss_by_sentinel(group)):
             evidence += f". Be quick: {loss}"
             may_pass = 0.0
-        may_pass = max(may_pass, _time_to_reconnect(group.live))
+        else:
+            may_pass = max(may_pass, _time_to_reconnect(group.live))
         yield _cause("no-primary", [*dead, group.live[0].name][0], evidence, group, context, may_pass)
 
 
