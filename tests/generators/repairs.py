@@ -203,6 +203,9 @@ class Trial:
             self._require_no_second_primary()
             if self._place_lone_primaries(outcome):
                 continue
+            if outcome.code == 0 and "--to" not in flags and (kept := self._join_untied_halves(outcome)):
+                flags += ["--to", kept]
+                continue
             if outcome.code == 0 or not (advice := self._advice_in(outcome, flags)):
                 break
             flags += advice
@@ -215,6 +218,15 @@ class Trial:
             if node.name in asked[1]:
                 node.variables["redis_replica_of"] = asked[2]
         return bool(asked)
+
+    def _join_untied_halves(self, outcome):
+        """Say in the inventory that two halves are one service, if remedis warns of them. Return the one that stays."""
+        if not (warned := re.search(r"Nothing ties (server-\d) to (server-\d)", outcome.text)):
+            return None
+        self.notes.append("two halves that only a warning names")
+        (given_up,) = (node for node in self._group.servers if node.name == warned[1])
+        given_up.variables["redis_replica_of"] = warned[2]
+        return warned[2]
 
     def _advice_in(self, outcome, flags):
         said = " ".join(each["message"] for each in outcome.json["results"]) if outcome.out else outcome.text
