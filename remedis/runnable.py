@@ -43,7 +43,7 @@ class Runnable(ABC):
         """Do the work with this engine."""
 
     def perform(self, request: Request) -> Report:
-        """Run it, save its plan if that was asked for, and return its report.
+        """Run the task or the playbook in a new engine, and return its report. With --save-plan, write the plan too.
 
         Raise UsageError beforehand if the saved plan would hold a password.
         """
@@ -61,7 +61,10 @@ class Runnable(ABC):
         return engine.report
 
     def _save(self, path: Path, plan: Plan, engine: Engine) -> None:
-        """Write the plan to a file, or warn that there is none to write."""
+        """Write the plan to a file for `remedis apply`, and print that command.
+
+        If the run was stopped or planned no change, only warn that no file was written.
+        """
         if engine.report.stopped or not plan.sections:
             cause = "the run was stopped" if engine.report.stopped else "no task that changes anything was planned"
             engine.warn(f"{path} was not written: {cause}")
@@ -74,7 +77,10 @@ class Runnable(ABC):
         engine.observer.note(f"Wrote {path}. To carry it out: {command_line('apply', str(path))}")
 
     def _source(self, fleet: dict[str, Any]) -> PlanSource:
-        """Return what a saved plan needs to run this again: the task, its options, and the flags for its hosts."""
+        """Return what a saved plan needs to run this again: the task, its options, and `fleet`.
+
+        `fleet` holds the flags that select the hosts, such as `inventory` or `url`.
+        """
         return PlanSource(self.name, self._options.as_given(), fleet)
 
     def _command(self, settings: Settings) -> str:
@@ -94,9 +100,11 @@ class OneTask(Runnable):
         self._operation = operation
 
     def needs_confirmation(self, settings: Settings) -> bool:
+        """Return whether the task, with its options, needs --yes or an answer at the prompt."""
         return self._operation.needs_confirmation
 
     def _run(self, engine: Engine) -> None:
+        """Run the task on the hosts that the engine's settings select."""
         engine.run(engine.assign(self._operation))
 
 

@@ -50,7 +50,10 @@ class TaskAction(ActionBase):  # type: ignore[misc]
         return {name: value for name, value in answer.items() if name != "diff" or self._task.diff}
 
     def _step(self) -> HostStep:
-        """Return what Ansible asks for on this host. Refuse until and retries on a `redis` step that writes."""
+        """Return this host's HostStep: the operation, the settings and the fleet, made from Ansible's task.
+
+        Raise UsageError for until or retries on a `redis` step that writes, since a write is never sent again.
+        """
         task = self._task
         keywords = {
             "ansible_become": task.become,
@@ -101,7 +104,10 @@ class TaskAction(ActionBase):  # type: ignore[misc]
         return step_operation(registry.load(self.task), self.task, own, self._written, lambda _: place)
 
     def _settings(self) -> Settings:
-        """Return the step's shared options, with `check` or else `yes` on. Refuse a limit that matches no host."""
+        """Return the step's shared options as Settings, with `check` on in Ansible's check mode and `yes` on otherwise.
+
+        Ansible resolves `limit` to the names of hosts. Raise UsageError if it matches none, or an option is invalid.
+        """
         shared = {name: value for name, value in plain(self._task.args).items() if name in SHARED_OPTIONS}
         if "limit" in shared:
             # Ansible's own reading of a pattern keeps to its --limit.
@@ -121,7 +127,7 @@ class TaskAction(ActionBase):  # type: ignore[misc]
         return self._task.get_variable_manager()._inventory
 
     def _templar_of(self, name: str) -> Any:
-        """Return a templar with the variables that this step has on a host, and with the loop's present item."""
+        """Return Ansible's template engine, with this step's variables on the host `name` and the current loop item."""
         manager, host = self._task.get_variable_manager(), self._inventory.get_host(str(name))
         variables = manager.get_vars(play=self._task.get_play(), host=host, task=self._task)
         of_loop = [*_LOOP_VARIABLES, "ansible_loop", *(self._vars.get(key, "") for key in _LOOP_VARIABLES)]

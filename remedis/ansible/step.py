@@ -78,10 +78,10 @@ class Ledger:
     files: dict[Hashable, ReportFiles] = field(default_factory=partial(defaultdict, ReportFiles))
 
     def visit(self, host: str, subject: Hashable) -> Hashable:
-        """Count that a host has come to `subject`, such as a loop's item. Return (subject, its visits so far) as a key.
+        """Count one more visit of `host` to `subject`, and return the key (subject, number of this host's visits).
 
-        The nth visit of every host gets the same key, so that they share their work.
-        A host comes again for an equal item of a loop, and for a retry. Each of those is new work.
+        `subject` stands for a step's options or a loop's item. Hosts share the work of their nth visit by this key.
+        A retry, or an equal item later in a loop, is another visit and so new work.
         """
         self.visits[host, subject] += 1
         return subject, self.visits[host, subject]
@@ -116,9 +116,10 @@ class _Turn(OneTask):
         self._origins: Mapping[str, str] = {}
 
     def share_bounds(self, spent: Counter[str], foreseen: Counter[str], *, foresee: bool) -> None:
-        """Count limits such as max_keys across all hosts: `spent` is what is used so far, `foreseen` what is planned.
+        """Make this turn use the counters that all hosts share for limits such as max_keys.
 
-        With `foresee` and no `limit`, note the play's other hosts, so that they are planned before the first change.
+        `spent` counts what is used so far, and `foreseen` what is planned.
+        With `foresee` and no `limit`, the play's other hosts will be planned too, before the first change.
         """
         self._round.rollout.spent = spent
         self._round.rollout.foreseen = foreseen
@@ -149,16 +150,16 @@ class _Turn(OneTask):
         return made[step.host]
 
     def _answer_key(self, host: str) -> Hashable:
-        """Return the key under which a host's answer is stored.
+        """Return the key under which a host's result for Ansible is kept until its turn: (host, batch).
 
-        With `limit`, all hosts share one key. The key of a report also names the current batch of hosts.
+        With `limit`, the host is None, since all share one result. The batch is empty unless the task is read-only.
         """
         return None if self._step.settings.limit else host, tuple(self._step.batch) if self._reports else ()
 
     def _hosts(self) -> list[str]:
         """Return the names of the hosts to run on in this turn, which is usually this host alone.
 
-        A report on servers also takes the batch's hosts that have the same options and no result yet.
+        A read-only task on servers also takes the batch's hosts that have the same options and no result yet.
         """
         step = self._step
         if not self._reports or self._is_local:
@@ -167,7 +168,10 @@ class _Turn(OneTask):
         return [name for name in waiting if name == step.host or step.predict(name) == step.operation] or [step.host]
 
     def _run(self, engine: Engine) -> None:
-        """Run the task on the selected hosts as one batch of the rollout, with later hosts counted in its bounds."""
+        """Run the task on this turn's hosts, as one batch of the step's rollout.
+
+        The rollout is told of the play's other hosts where a limit such as max_keys or the task itself needs them.
+        """
         step, rollout = self._step, self._round.rollout
         engine.fleet = step.fleet
         hosts = [localhost()] if self._is_local else step.fleet.select(engine.settings.limit)
@@ -186,7 +190,10 @@ class _Turn(OneTask):
         self._origins = engine.origins
 
     def _by_host(self, report: Report, settings: Settings) -> dict[str, list[Result]]:
-        """Return each host's results, with those that it shares from earlier turns."""
+        """Return the results by host name, for each host of this turn.
+
+        A host whose work another host did in an earlier turn gets those earlier results too.
+        """
         step = self._step
         if step.settings.limit or self._is_local:
             return {step.host: report.results}

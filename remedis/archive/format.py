@@ -58,7 +58,7 @@ class ArchiveSource:
 
     @classmethod
     def of(cls, record: dict[str, Any]) -> "ArchiveSource":
-        """Return the source that a line of the archive names."""
+        """Return the host names and the keyspace's identity that an archive's `source` record holds."""
         return cls(frozenset(record["names"]), record.get("identity"))
 
     @property
@@ -82,7 +82,7 @@ def batch_record(batch: Batch, number: int, source: str, db: int) -> dict[str, A
 
 
 def parse_batch(line: bytes) -> Batch:
-    """Return the batch in a line of an archive."""
+    """Parse one JSON line of an archive into a Batch, with its key and its items as bytes."""
     record = json.loads(line)
     return Batch(
         to_bytes(record["key"]),
@@ -119,7 +119,10 @@ class SavedPage(NamedTuple):
 
 
 def page_record(saved: SavedPage, source: str, db: int) -> dict[str, Any]:
-    """Return a page of small keys as the JSON object of an archive's line."""
+    """Return a page of small keys as the JSON object of an archive's line.
+
+    `source` is the archive's name for the keyspace that they came from.
+    """
     number, page, replaced_by = saved
     record = {"record": "page", "n": number, "source": source, "db": db, "type": page.type, "count": len(page)}
     record["keys"] = _as_text(page.keys)
@@ -221,7 +224,10 @@ class Verifier:
             self.size += len(line)
 
     def _check_signature(self) -> None:
-        """Note the format's version. Raise Failure if the file is no archive, or is from a newer remedis."""
+        """Read the format's version from the file's first line into `version`.
+
+        Raise Failure if the file is no archive, or is from a newer remedis. An empty file or half a header passes.
+        """
         self._file.seek(0)
         start = self._file.read(200)
         self._file.seek(0)

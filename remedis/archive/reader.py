@@ -72,6 +72,7 @@ class RunPart(NamedTuple):
         return cls(text)
 
     def __str__(self) -> str:
+        """Return `RUN`, or `RUN@FIRST-LAST` if it has a range of sections, as `parse` reads it."""
         return f"{self.run_id}@{self.sections[0]}-{self.sections[-1]}" if self.sections else self.run_id
 
     def covers(self, part: "Part | PageEntry") -> bool:
@@ -230,7 +231,10 @@ class ArchiveReader:
                 yield ArchivedKey(db, key, data[:end], data[end:], [part for part in parts if part.type == GROUP])
 
     def parts_of(self, sources: list[str], db: int, key: bytes) -> list[Part]:
-        """Return all batches of one key, from the newest to the oldest."""
+        """Return the index entries of all batches of one key, from the newest to the oldest.
+
+        A key that was saved in a page of small keys gives one entry. A key that is not in the archive gives none.
+        """
         rows = self._select("*", sources, "AND db = ? AND key = ? ORDER BY n DESC", db, key)
         if parts := [Part(*row[:-3]) for row in rows]:
             return parts
@@ -248,7 +252,7 @@ class ArchiveReader:
         return bisect_left(self._server_changes, earlier.number) < bisect_left(self._server_changes, later.number)
 
     def batch(self, part: Part) -> Batch:
-        """Read the batch that an entry of the index stands for."""
+        """Read and return the batch, with its items, that an entry of the index points to."""
         if part.offset < 0:
             return parse_batch(self._index.execute("SELECT line FROM single WHERE n = ?", [part.number]).fetchone()[0])
         return parse_batch(self._line(part.offset))
@@ -283,7 +287,10 @@ class ArchiveReader:
             self._index.execute(query, (record["first"], record["source"], record["db"], key))
 
     def _index_page(self, record: dict[str, Any], offset: int, section: Section) -> None:
-        """Add a page of small keys to the index, with their names."""
+        """Add a page of small keys to the index, with the hashes of their names. `offset` is that of its line.
+
+        The page is in doubt until a later line says that it was removed, unless its keys were overwritten.
+        """
         about = record["count"], section.number, section.run_id, "replaced_by" not in record
         row = record["n"], offset, *about, record["source"], record["db"]
         self._index.execute("INSERT INTO page VALUES (?, ?, ?, ?, ?, ?, ?, ?)", row)
@@ -321,7 +328,7 @@ class ArchiveReader:
         return bool(self._index.execute(query, (_hash(key), entry.db)).fetchone()[0] > 1)
 
     def _part(self, entry: PageEntry, saved: SavedPage, index: int) -> Part:
-        """Store one key of a page as a batch in the index, and return its entry."""
+        """Copy the key at `index` of a page into the index's database as a batch, and return a Part for reading it."""
         batch, number = saved.batch(index), saved.number_of(index)
         line, _ = seal(batch_record(batch, number, entry.source, entry.db), 0)
         with self._lock:
@@ -342,7 +349,7 @@ class ArchiveReader:
         )
 
     def _insert(self, part: Part, source: str, db: int, key: bytes) -> None:
-        """Add one part of a key to the index."""
+        """Add a row for one batch of a key to the SQLite index, under its source and its database."""
         row = *part, source, db, key
         self._index.execute(f"INSERT INTO part VALUES ({','.join('?' * len(row))})", row)
 
@@ -367,13 +374,19 @@ class ArchiveReader:
         return b"".join(pieces).partition(b"\n")[0]
 
     def _select(self, columns: str, sources: list[str], rest: str, *values: object) -> sqlite3.Cursor:
-        """Query the index for the parts of these sources. `rest` is the SQL after that condition."""
+        """Run a SELECT of `columns` on the index's batches from these sources, and return the cursor.
+
+        `rest` is SQL that follows the WHERE condition, and `values` fill its placeholders.
+        """
         marks = ",".join("?" * len(sources))
         return self._index.execute(f"SELECT {columns} FROM part WHERE source IN ({marks}) {rest}", [*sources, *values])
 
 
 def _end_of_newest_key(parts: list[Part]) -> int:
-    """Return how many of the parts, newest first, belong to the newest key. The rest are of older keys of its name."""
+    """Return how many of a name's batches, newest first, belong to the latest key that had this name.
+
+    The other batches are of earlier keys, which were deleted or overwritten, or had another type.
+    """
     for index, part in enumerate(parts[1:], 1):
         is_deleted = part.deletes and part.run != parts[index - 1].run
         # A key that was replaced is whole in its own batches.

@@ -102,7 +102,10 @@ class ArchiveWriter:
             return saved.number
 
     def _save(self, records: list[dict[str, Any]], source: str, about: ArchiveSource, task: str) -> None:
-        """Append records and sync them, after a run record and a source record where those have changed."""
+        """Append batch or page records, sync them to disk, and note them as in doubt until they are settled.
+
+        A `run` record goes first if `task` is new, and a `source` record if the keyspace's description `about` is.
+        """
         if task != self._task:
             started = datetime.now(UTC).isoformat(timespec="microseconds")
             self._append([{"record": "run", "task": task, "started": started, "id": self._run_id}], sync=False)
@@ -154,7 +157,10 @@ class ArchiveWriter:
     def _lines(
         self, doubts: dict[int, tuple[str, int, int]], sources: Collection[str], db: int
     ) -> Iterator[tuple[int, bytes]]:
-        """Yield the number and the line of each record in doubt that is from these sources and this database."""
+        """Yield (record number, its line in the file) for each of `doubts` from these sources and this database.
+
+        `doubts` maps the number of each unsettled record to its (source, database, offset).
+        """
         # Not by its path, which someone may have removed. The other file object's buffer may be out of date.
         with self._lock, open(self._file.fileno(), "rb", closefd=False) as file:
             for number, (source, its_db, offset) in doubts.items():
@@ -163,7 +169,10 @@ class ArchiveWriter:
                     yield number, file.readline()
 
     def close(self) -> None:
-        """Write the record that ends the file, without which `restore` refuses it."""
+        """Append and sync the end record, without which `restore` refuses the archive. The file stays open.
+
+        Raise Failure if that write fails, unless an earlier write has failed already.
+        """
         if self._finished:
             return
         is_reported = self._has_failed
@@ -174,9 +183,9 @@ class ArchiveWriter:
                 raise
 
     def _append(self, records: Sequence[dict[str, Any]], *, sync: bool) -> list[int]:
-        """Write the records at the end of the file, and return the offset of each.
+        """Write the records as checksummed lines at the end of the file, and return the offset of each.
 
-        Raise Failure if the write fails, or something else has moved or changed the file.
+        With `sync`, wait for the disk. Raise Failure if the write fails, or the file was moved or changed.
         """
         lines = []
         offsets = []
@@ -260,7 +269,7 @@ def check_writable(path: Path) -> None:
 
 
 def lock(file: BinaryIO, path: Path, mode: int) -> None:
-    """Lock the file without waiting, and raise Failure if another run is using it."""
+    """Lock the file without waiting, and raise Failure if another run is using it. `mode` is LOCK_SH or LOCK_EX."""
     try:
         fcntl.flock(file, mode | fcntl.LOCK_NB)
     except BlockingIOError:

@@ -61,7 +61,10 @@ class CliCommand:
         return "\n\n".join(sections) + "\n"
 
     def parse(self, words: Sequence[str]) -> dict[str, Any]:
-        """Return the flags' values. Exits after --help, and with 2 after a mistake."""
+        """Return the values of the flags in `words`, by field name.
+
+        For --help, print the help and exit with 0. For a mistake, print it and exit with 2.
+        """
         return self.parse_until(words, lambda _: False)[0]
 
     def parse_until(self, words: Sequence[str], is_task: Callable[[str], bool]) -> tuple[dict[str, Any], list[str]]:
@@ -83,7 +86,10 @@ class CliCommand:
         return given, rest
 
     def run(self, given: dict[str, Any]) -> int:
-        """Run the command and return its exit code. Print a usage error (2) or a failure (1); Ctrl-C gives 130."""
+        """Run the command with the parsed flags in `given`, and return its exit code.
+
+        A UsageError is printed and gives 2. A Failure is printed and gives 1. Ctrl-C gives 130.
+        """
         sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
         screen = Screen(json=bool(given.get("json")))
         try:
@@ -138,9 +144,9 @@ def carry_out(work: Runnable, settings: Settings, screen: Screen) -> int:
 
 
 def _is_refused(shown: Report, plan: Plan) -> bool:
-    """Return whether the check has failed, and either exceeds --max-keys or has planned nothing.
+    """Return whether the check before the prompt has failed, and either exceeds --max-keys or has planned nothing.
 
-    The operator is not asked then, since a question would look like an offer to override the guard.
+    `shown` is that check's report. No question is asked then: it would look like an offer to override the guard.
     """
     is_over_limit = any(finding.subject == "--max-keys" for result in shown.results for finding in result.findings)
     return shown.exit_code == 1 and (is_over_limit or not plan.sections)

@@ -66,15 +66,20 @@ class RemedisTask(Task[Any]):
         return [_as_argument(flag) for flag in (*command.own_flags, *command.shared_flags)]
 
     def __eq__(self, other: object) -> bool:
+        """Return whether `other` is a remedis task of the same name."""
         # Invoke would take tasks that share a body's code for one task.
         return isinstance(other, RemedisTask) and other.name == self.name
 
     def __hash__(self) -> int:
+        """Return the hash of the task's name."""
         return hash(self.name)
 
 
 def _run(name: str, context: Context, given: dict[str, Any]) -> None:
-    """Run a command, as a check under Invoke's --dry. Raise Exit for an unknown option or a non-zero code."""
+    """Run the remedis command `name` with the flags in `given`. Invoke's --dry turns it into a check.
+
+    Raise Exit for an unknown option, for --dry on a command that has no check, and for a non-zero exit code.
+    """
     command = catalog.load(name)
     known = {flag.field for flag in (*command.own_flags, *command.shared_flags)}
     if unknown := sorted(given.keys() - known):  # from a call in another task
@@ -107,7 +112,7 @@ def _is_invoke_reading_tasks() -> bool:
 def _read_command_line(program: Program) -> None:
     """Parse the flags of remedis's tasks on Invoke's command line, and replace them by their values as JSON.
 
-    It does so once for a program. It exits after --help, and with 2 after a mistake.
+    Only the first call for a program does anything. It exits after --help, and with 2 after a mistake.
     """
     if getattr(program, "read_by_remedis", False):
         return

@@ -57,9 +57,10 @@ def on_calendar(expression: str) -> list[str]:
 
 
 def portable(expression: str, *, for_kubernetes: bool) -> str:
-    """Return a cron expression that Debian's cron and Kubernetes read alike, or raise ValueError if they cannot.
+    """Return the cron expression rewritten so that Debian's cron and Kubernetes read it alike.
 
-    Debian's cron has no `5/15`, and Kubernetes no Sunday as 7, so any field but `*` or `*/N` becomes a list of numbers.
+    Debian has no `5/15` and Kubernetes no Sunday as 7, so any field but `*` or `*/N` becomes a list of numbers.
+    Raise ValueError for days that schedulers disagree on. `for_kubernetes` also refuses `*/N` days with a weekday.
     """
     cron = parse_cron(expression)
     fields = normal_form(expression).split()

@@ -44,6 +44,7 @@ class _Spelt:
         return number
 
     def __str__(self) -> str:
+        """Return the number as it was written in the file, such as 0123."""
         return self.written
 
 
@@ -80,6 +81,7 @@ class Map(dict[str, Any]):
     """A mapping that knows where it and its keys were written."""
 
     def __init__(self, path: Path, line: int) -> None:
+        """Start an empty mapping that was written at this line of the file `path`."""
         super().__init__()
         self.path = path
         self.line = line
@@ -192,7 +194,11 @@ class _Builder:
         return value
 
     def mapping(self, start: Any, depth: int, unsafe: bool) -> Map:
-        """Build a mapping, with its << merges. A repeated key is a warning or an error, as `doubt` decides."""
+        """Build the mapping that begins at the event `start`, with its << merges.
+
+        A repeated key is a warning, or a UsageError if no warnings are collected.
+        `depth` is its level of nesting. With `unsafe`, its text is never rendered as a template.
+        """
         mapping = Map(self.path, start.start_mark.line + 1)
         merged: list[Any] = []
         for event in self.until("MappingEnd"):
@@ -214,7 +220,10 @@ class _Builder:
         return mapping
 
     def text(self, event: Any) -> str:
-        """Return a scalar's text and count its size. Report curly quotes or invisible spaces that were pasted in."""
+        """Return a scalar's text, and count its length against the limit on the document's size.
+
+        Pasted curly quotes or invisible spaces give a warning, or a UsageError if no warnings are collected.
+        """
         text: str = event.value
         self.grow(event, len(text) // CHARACTERS_PER_VALUE, 0)
         if text.isascii():

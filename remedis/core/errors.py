@@ -81,6 +81,7 @@ class ReadOnlyError(TypeError):
     """A task tried to write through a connection that can only read. That is a bug in the task."""
 
     def __init__(self, command: str) -> None:
+        """Make the message, which says that a task's plan sent `command`, and that it belongs in `apply`."""
         super().__init__(f"the task's plan sent {command}, which is not known to only read. Send it from apply instead")
 
 

@@ -11,7 +11,10 @@ _CLASS_ITEM = re.compile(rb"\\(.)|([^\]])-(.)|([^\]])", re.DOTALL)
 
 
 def compile_glob(pattern: bytes) -> re.Pattern[bytes]:
-    """Return a regular expression whose `fullmatch` agrees with SCAN's MATCH, for an `unambiguous_glob`."""
+    """Return a regular expression whose `fullmatch` matches the same keys as this glob does in SCAN's MATCH.
+
+    That holds for any pattern that `unambiguous_glob` accepts.
+    """
     pieces = [b""]
     for token in _TOKEN.findall(pattern):
         if token == b"*":
@@ -26,7 +29,10 @@ def compile_glob(pattern: bytes) -> re.Pattern[bytes]:
 
 
 def unambiguous_glob(pattern: bytes) -> bytes:
-    """Return the pattern. Raise ValueError if it has a range that a server does not read as people mean it."""
+    """Return the glob unchanged. Raise ValueError if a server may misread a [range] in it.
+
+    That is a range whose hyphen comes before ] or a backslash, as in [a-], or one with only one end in ASCII.
+    """
     for token in _TOKEN.findall(pattern):
         if not token.startswith(b"["):
             continue

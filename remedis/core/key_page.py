@@ -22,6 +22,7 @@ class KeyPage:
     expiries: list[int] = field(default_factory=list)  # in milliseconds since 1970; 0 without a TTL
 
     def __len__(self) -> int:
+        """Return the number of keys in the page."""
         return len(self.keys)
 
     def add(self, key: bytes, value: Any, expires_at: int) -> None:
@@ -55,7 +56,7 @@ class KeyPage:
 
 
 def words_per_item(kind: str) -> int:
-    """Return how many words one element of this type takes: two for a hash or a sorted set, else one."""
+    """Return how many entries of a flat reply make one element: two for a hash or a sorted set, else one."""
     return 2 if kind in ("hash", "zset") else 1
 
 

@@ -15,7 +15,7 @@ class Memo:
         self._lock = threading.RLock()
 
     def __call__(self, factory: Callable[..., T], *arguments: object) -> T:
-        """Return `factory(*arguments)`, which is called only the first time."""
+        """Return `factory(*arguments)`. The result is kept, so the factory is called once for the same arguments."""
         with self._lock:
             if (factory, arguments) not in self._values:
                 self._values[factory, arguments] = factory(*arguments)

@@ -25,6 +25,7 @@ class BadOption(UsageError):
     """A UsageError that knows which option is at fault, so a playbook can point at its line."""
 
     def __init__(self, message: str, option: str | None) -> None:
+        """Keep `option`, the name of the field that is at fault, or None if the error is not about one field."""
         super().__init__(message)
         self.option = option
 
@@ -167,7 +168,7 @@ def _name(value: object) -> bytes:
 
 
 def _pattern(value: object) -> bytes:
-    """Return an option's value as a pattern. Raise ValueError if it is empty or ambiguous."""
+    """Return an option's value as a glob for key names. Raise ValueError if it is empty or has an ambiguous range."""
     if not (pattern := _name(value)):
         raise ValueError("is empty")
     return unambiguous_glob(pattern)
@@ -182,7 +183,7 @@ def parse_count(value: object) -> int:
 
 
 def _positive(value: object) -> int:
-    """Return an option's value as a count. Raise ValueError if it is 0."""
+    """Return an option's value as a whole number. Raise ValueError unless it is 1 or more."""
     if not (number := parse_count(value)):
         raise ValueError("must be at least 1")
     return number

@@ -106,7 +106,10 @@ class Report:
 
     @property
     def recap(self) -> dict[str, dict[str, int]]:
-        """The counts by host, as in Ansible: a step counts once, whatever its loop, and a change is a success too."""
+        """For each host, the number of its steps in each column of the recap, such as "ok", "changed" and "failed".
+
+        As in Ansible, a step with a loop counts once, and a changed step counts as "ok" too.
+        """
         steps: dict[tuple[str, int], list[Result]] = {}
         for position, result in enumerate(self.results):
             steps.setdefault((result.host, result.step or -position), []).append(result)

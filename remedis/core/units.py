@@ -69,7 +69,7 @@ def _shortened(value: float, units: tuple[tuple[str, int], ...], least_unit: str
 
 
 def exact_duration(seconds: float) -> str:
-    """Return a duration as an operator would type it, so that `parse_duration` gives it back."""
+    """Return seconds as text without rounding, in the largest unit that divides them, such as '90s' or '2h'."""
     value = Decimal(repr(seconds))
     unit = next((unit for unit in ("d", "h", "m", "s", "ms") if not value % Decimal(_SECONDS[unit])), "us")
     return f"{(value / Decimal(_SECONDS[unit])).normalize():f}{unit}"

@@ -15,7 +15,10 @@ _BUSY = "for i = 1, ARGV[1] do end"
 
 
 def replay(presenter: Presenter) -> None:
-    """Stall a skewed cluster's node so that a retry leaves a key with no TTL, and follow doctor's advice."""
+    """Show how a stalled cluster node makes a retried INCRBY run twice, which leaves a key without a TTL.
+
+    Then run `doctor`, and follow its advice to set the TTL and to even out the nodes' keys.
+    """
     presenter.heading("A hot node makes a write run twice")
     nodes = presenter.sandbox.cluster("cluster-node-timeout 15000", name="wallet")
     load_incident_b(nodes, max(3500, int(35_000 * presenter.scale)))
@@ -46,9 +49,9 @@ def replay(presenter: Presenter) -> None:
 
 
 def _submit_during_a_stall(node: LocalServer, key: bytes) -> int:
-    """Stall the node with a script, send INCRBY, and return the reply.
+    """Stall the node with a script, and send INCRBY as a client that retries. Return the counter that it gets.
 
-    After a timeout, send it again on another connection, so that the server runs it twice.
+    After a timeout, INCRBY is sent again on another connection, so the server runs it twice.
     """
     staller = node.connect().wire()
     first = node.connect().wire()

@@ -25,9 +25,11 @@ class Presenter:
         self._perform = perform
 
     def heading(self, text: str) -> None:
+        """Print the heading of a part of the demo, after an empty line."""
         self.screen.say(f"\n== {text}", "bold cyan")
 
     def say(self, text: str) -> None:
+        """Print a line of the demo's story."""
         self.screen.say(text)
 
     def use(self, inventory: Path) -> None:

@@ -195,7 +195,10 @@ class PlanContext:
 
     @contextmanager
     def turn(self, name: str, servers: Sequence[ReadOnlyServer]) -> Iterator[None]:
-        """Wait for the lock of this name on these servers, and hold it for the block. A check takes no lock."""
+        """Wait until no other run holds the lock `name` on these servers, and hold it for the `with` block.
+
+        A check takes no lock. Nor is it taken again where this job holds it already.
+        """
         wanted = {
             (name, server.endpoint): server for server in servers if (name, server.endpoint) not in self.job.turns
         }
@@ -237,7 +240,7 @@ class PlanContext:
         return KeyspaceIdentity.of_server(self.server)
 
     def on(self, host: Host) -> "PlanContext":
-        """Return a context of the same job, for a look at another server."""
+        """Return a context whose `host` and `server` are another host, with this job's session and state."""
         return PlanContext(
             self.run, self.fleet, self.session, host, self.members, self.selected, self.scope, job=self.job
         )
@@ -291,9 +294,9 @@ class PlanContext:
         return all(primary.keeps_idle_times for primary in self.keyspace.primaries)
 
     def keys_not_read(self) -> Finding:
-        """Note that the plan has not looked inside keys, and so cannot rule out work.
+        """Return a finding that says the plan has not read inside keys, and suggests --allow-touch.
 
-        Return the finding that says so.
+        Such a plan cannot rule out work, so also mark the run as having work, and the saved plan's section as unread.
         """
         self.run.has_work = True
         if self.planned:
@@ -305,7 +308,7 @@ class PlanContext:
         return Finding("keys-not-read", "info", self.host.name, message)
 
     def command(self, task: str, **flags: object) -> str:
-        """Return a command that runs `task` on this host, for a finding's remedy."""
+        """Return the remedis command line that runs `task` with these flags on this host, for a finding's remedy."""
         return command_line(task, **flags, **self.host.selector)
 
     def _shell(self, host: Host) -> Shell:
@@ -324,6 +327,7 @@ class ApplyContext(PlanContext):
     """What `apply` works with: the plan's host and connections, which can now write."""
 
     def __init__(self, plan: PlanContext) -> None:
+        """Share all fields of the plan's context, and keep that context to reuse its connections."""
         super().__init__(*(getattr(plan, each.name) for each in fields(plan)))
         self._plan = plan
 
@@ -352,5 +356,5 @@ class ApplyContext(PlanContext):
         return Machine(self._shell(host))
 
     def writable(self, server: ReadOnlyServer) -> Server:
-        """Return a connection that can write, for another server that the plan has connected to."""
+        """Return a writable connection on the link of `server`, a read-only connection that the plan has opened."""
         return Server(server.link)

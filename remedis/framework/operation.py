@@ -76,7 +76,7 @@ class Operation(Options, Generic[Work]):
 
     @classmethod
     def check_definition(cls) -> None:
-        """Raise TypeError for a class that the runner could not run."""
+        """Raise TypeError if the class declares no scope or impact, or has no `plan`. A bad field raises too."""
         if missing := [name for name in ("scope", "impact") if not hasattr(cls, name)]:
             raise TypeError(f"it declares no {' and no '.join(missing)}")
         if cls.plan is Operation.plan:
@@ -95,11 +95,14 @@ class Operation(Options, Generic[Work]):
 
     @property
     def depends_on_selection(self) -> bool:
-        """Whether its work on one keyspace differs if others are selected too. Ansible must then say which are."""
+        """Whether its work on one keyspace depends on which other hosts are selected. By default it does not.
+
+        If it does, the Ansible module, which runs each host on its own, works out the other hosts and passes them on.
+        """
         return False
 
     def output_layout(self, check: bool) -> Layout:
-        """Return how the screen arranges the results of the hosts."""
+        """Return how the screen arranges the hosts' results: by default, each as it comes. `check` is --check."""
         return Layout.EACH_HOST
 
     def lock_name(self) -> str | None:
@@ -125,7 +128,10 @@ class Operation(Options, Generic[Work]):
         return dict(self)
 
     def released_options_for(self, host: Host) -> dict[str, Any] | None:
-        """Return what `options_for` gave in an earlier release, where that differs, so that its plans still apply."""
+        """Return what `options_for` gave in an earlier release, so that plans saved by that release still apply.
+
+        The default is None, which means that the options have not changed.
+        """
         return None
 
     def turn_name(self, host: Host) -> str | None:
@@ -147,11 +153,14 @@ class Operation(Options, Generic[Work]):
         return {}
 
     def database(self, host: Host) -> int:
-        """Return the database in which the task starts on this host."""
+        """Return the number of the database in which the task starts on this host: 0 by default."""
         return 0
 
     def prepare(self, run: Run, hosts: Sequence[Host]) -> None:
-        """Check inputs before any server is touched, raising UsageError."""
+        """Check the task's inputs for these hosts before any server is touched, and raise UsageError for a mistake.
+
+        By default it does nothing.
+        """
 
     def resolve_goal(self, context: PlanContext, earlier: Any) -> Any:
         """Return the job's goal as JSON data where the options leave it open, such as which replica to promote.
@@ -167,18 +176,24 @@ class Operation(Options, Generic[Work]):
         raise NotImplementedError
 
     def apply(self, work: Work, context: ApplyContext) -> Iterator[Event]:
-        """Do one step's work, and yield after each batch.
+        """Do the `work` of one step that `plan` has yielded. Yield what has changed, and a Progress after each batch.
 
         After a lost reply it is called again with the same work, if the step is idempotent.
         """
         raise NotImplementedError
 
     def verify(self, context: PlanContext) -> Iterator[Event]:
-        """Look at the outcome after the last step, and raise Failure if the goal does not hold. A check skips this."""
+        """Check the outcome after the last step: yield any findings, and raise Failure if the goal does not hold.
+
+        By default it yields nothing. A run with --check skips it.
+        """
         return iter(())
 
     def summarise(self, counts: Mapping[str, int], check: bool) -> str:
-        """Return the result's message: what the counts say was done, or would be. A missing count reads as 0."""
+        """Return the result's message: what the counts say was done or, with `check`, would be. The default is ''.
+
+        A missing count reads as 0.
+        """
         return ""
 
     def conclude(self, run: Run, results: Sequence[Result]) -> Iterator[Table | Delivery | View]:

@@ -33,7 +33,7 @@ class Action(ABC):
         """Do the work, and yield what has changed."""
 
     def as_step(self) -> "Step[Action]":
-        """Return the step that `plan` yields for this action."""
+        """Return this action wrapped in a Step, with its effects, plan items and `once` name, for `plan` to yield."""
         return Step(self, self.effects(), self.idempotent, items=self.plan_items(), once=self.once())
 
 

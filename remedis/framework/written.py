@@ -15,10 +15,10 @@ def step_operation(
     written: Mapping[str, Any],
     place_of: Callable[[str | None], str],
 ) -> Operation[Any]:
-    """Return a step's operation. Raise UsageError for a bad option, or a filter that has come out empty.
+    """Return the task class `model` built from the options of a step in a playbook or a policy.
 
+    Raise UsageError for a bad option, or a filter that has come out empty. `place_of` gives an option's place for it.
     `written` has the options as in the file, and `given` has them with their templates rendered.
-    `place_of` returns where an option is written, for the error message.
     """
     for name, value in given.items():
         if value is None:  # read as "not given", it would drop a filter
@@ -37,7 +37,7 @@ def step_operation(
 
 
 def with_option_names(text: str, model: type[Options]) -> str:
-    """Return the text with the model's flags as a step writes them: keep_last for --keep-last."""
+    """Return a message with each flag of `model` spelt as in a playbook: keep_last in place of --keep-last."""
     for name in sorted(model.model_fields, key=len, reverse=True):
         text = text.replace(flag(name), name)
     return text

@@ -34,7 +34,7 @@ class AnsibleConfig:
             raise UsageError(f"{self.path}:{line}: expected a [section] or name = value") from None
 
     def get(self, name: str, section: str = "defaults") -> str:
-        """Return a setting from the variable ANSIBLE_NAME, else from the file, else ''."""
+        """Return a setting from the environment variable ANSIBLE_<NAME>, else from ansible.cfg, else ''."""
         value = os.environ.get(f"ANSIBLE_{name.upper()}") or self._parser.get(section, name, fallback="").strip()
         is_quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "\"'"
         return value[1:-1] if is_quoted else value

@@ -24,7 +24,7 @@ _PLUG_IN = re.compile(r"^[\"']?plugin[\"']?: *[\"']?\w", re.MULTILINE)
 
 
 def is_dynamic(path: Path, text: str) -> bool:
-    """Return whether the file is a script, or configures a plug-in."""
+    """Return whether an inventory file with this text is a script, or configures an Ansible inventory plug-in."""
     return text.startswith("#!") or (path.suffix.lower() in (".yml", ".yaml", "") and bool(_PLUG_IN.search(text)))
 
 
@@ -71,7 +71,10 @@ def list_with_ansible(path: Path, texts: Collection[str], vault: Vault, *, has_s
 
 @contextmanager
 def _in_pipes(passwords: Iterable[bytes]) -> Iterator[list[int]]:
-    """Yield a pipe to read each password from, so that none is in a file or in the process list."""
+    """Yield a list of file descriptors, each of a pipe that holds one password, and close them afterwards.
+
+    That keeps the passwords out of files and out of the process list.
+    """
     with ExitStack() as stack:
         pipes = []
         for password in passwords:

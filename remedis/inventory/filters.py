@@ -20,7 +20,7 @@ _SIZE = re.compile(
 
 
 def _human_to_bytes(size: object, default_unit: str | None = None) -> int:
-    """Return a size such as '4G' in bytes, in powers of two, as Ansible's filter does."""
+    """Return a size such as '4G' in bytes, in powers of two. `default_unit` is the unit of a bare number."""
     match = _SIZE.fullmatch(str(size))
     if match and not match[2] and default_unit:
         match = _SIZE.fullmatch(f"{size} {default_unit}")
@@ -30,7 +30,10 @@ def _human_to_bytes(size: object, default_unit: str | None = None) -> int:
 
 
 def _human_readable(size: float, isbits: bool = False, unit: str | None = None) -> str:
-    """Return a size such as '4.00 GB', as Ansible's filter does."""
+    """Return a number as a size such as '4.00 GB', as Ansible's filter does.
+
+    `unit`, such as 'M', forces that unit. `isbits` labels the number as bits, without converting it.
+    """
     fitting = [letter for letter, factor in _FACTORS.items() if size >= factor]
     letter = unit.upper() if unit else (fitting or ["B"])[-1]
     if letter not in _FACTORS:
@@ -64,7 +67,7 @@ def _combine(*given: Any, recursive: bool = False) -> dict[str, Any]:
 
 
 def _dict2items(mapping: Mapping[str, Any], key_name: str = "key", value_name: str = "value") -> list[dict[str, Any]]:
-    """Return a mapping as a list of keys and values, as Ansible's filter does."""
+    """Return a mapping as a list with one {key_name: key, value_name: value} for each entry."""
     return [{key_name: key, value_name: value} for key, value in mapping.items()]
 
 
@@ -76,7 +79,7 @@ def _mandatory(value: Any, msg: str | None = None) -> Any:
 
 
 def _ternary(value: Any, true_val: Any, false_val: Any, none_val: Any = None) -> Any:
-    """Return one of two values by a condition, or a third for None, as Ansible's filter does."""
+    """Return `true_val` or `false_val` by the truth of `value`. For None, return `none_val` if that is given."""
     if value is None and none_val is not None:
         return none_val
     return true_val if value else false_val

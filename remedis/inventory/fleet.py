@@ -29,9 +29,9 @@ class Fleet:
         playbook_dir: Path | None = None,
         passwords: Sequence[PasswordSource] = (),
     ) -> None:
-        """Make hosts of the URLs, or else read the inventory.
+        """Make hosts of the URLs, or else read the inventory. Raise UsageError for two databases of one server.
 
-        Raise UsageError if the URLs name two databases of one server.
+        `playbook_dir` is searched for group_vars and host_vars too. `passwords` open the vaults.
         """
         self._hosts: dict[str, Host] = {}
         self.warnings: list[str] = []
@@ -62,7 +62,7 @@ class Fleet:
         self.warnings = self._inventory.warnings
 
     def host(self, name: str) -> Host:
-        """Return the host of that name, which is made at the first call."""
+        """Return the host of that name. The first call builds it, and adds warnings about its misspelt variables."""
         if name not in self._hosts:
             self._hosts[name] = Host(name, self._variables_of(name), {**self._selector, "limit": name})
             self.warnings += self._hosts[name].variable_warnings()
@@ -161,7 +161,10 @@ def _announced(seed_node: Host, address: str, port: int) -> Host:
 
 
 def _listed(found: Host, candidates: Sequence[Host]) -> Host:
-    """Return the candidate that is on the same machine as `found`, or else `found` itself."""
+    """Return the first of the inventory's `candidates` on the same machine as the discovered host, or else `found`.
+
+    Machines are compared by name first, and then by the IP addresses that the names resolve to.
+    """
     wanted = _machine(found)
     by_name = (host for host in candidates if _machine(host) == wanted)
     by_address = (host for host in candidates if _addresses(_machine(host)) & _addresses(wanted))

@@ -71,7 +71,7 @@ class Inventory:
 
     @cached_property
     def members(self) -> dict[str, list[str]]:
-        """The hosts of each group, with those of its children, in the order that `group[0]` counts in Ansible."""
+        """Each group's hosts, with those of its children, in Ansible's order, so that `group[0]` is the same host."""
         hosts = {name: list(group.hosts) for name, group in self.groups.items()}
         hosts["ungrouped"] = [host for host in (*hosts["ungrouped"], *self.hosts) if host not in self._direct_groups]
         children = {name: list(group.children) for name, group in self.groups.items()}
@@ -139,7 +139,7 @@ class Inventory:
 
     @cached_property
     def _ranks(self) -> dict[str, tuple[int, int, str]]:
-        """The place of each group in the order of precedence: its depth, its priority and its name.
+        """Each group's sort key for the precedence of variables: (depth, ansible_group_priority, name).
 
         Raise UsageError if groups are their own children, or are nested too deeply.
         """
@@ -164,7 +164,10 @@ class Inventory:
             raise UsageError(f"{place}: ansible_group_priority must be a whole number") from None
 
     def _read_vars(self, folder: Path, name: str, encrypted: list[Path]) -> dict[str, Definition]:
-        """Return the variables in a host's or group's files. Add vaults that have no password to `encrypted`."""
+        """Return the merged variables of the host or group `name` from `folder`, a host_vars or a group_vars.
+
+        A vault for which no password was given is skipped, and its path is appended to `encrypted`.
+        """
         if (str(folder), name) not in self._found_files:
             self._found_files[str(folder), name] = self._find_vars(folder, name)
         merged: dict[str, Definition] = {}

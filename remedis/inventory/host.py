@@ -98,12 +98,12 @@ class Host:
 
     @cached_property
     def machine(self) -> str:
-        """The name by which SSH reaches it: ansible_host, or else its own."""
+        """The name by which SSH reaches the host's machine: ansible_host, or else the host's own name."""
         return self.text("ansible_host", "ansible_ssh_host") or self.name
 
     @cached_property
     def location(self) -> str:
-        """The machine that the server runs on, for telling whether two servers would fail together."""
+        """The name or address of the server's machine, for telling whether two servers would fail together."""
         named = self.text("ansible_host", "ansible_ssh_host") if self.listed else None
         is_behind_a_tunnel = self.endpoint.tunnel and (self.endpoint.socket or is_loopback(self.endpoint.host))
         return named or (self.machine if is_behind_a_tunnel else self.endpoint.host)
@@ -143,8 +143,9 @@ class Host:
         )
 
     def _server_names(self, address: str) -> tuple[str, ...]:
-        """Return the names that the server's certificate may hold.
+        """Return the names that the server's TLS certificate may hold: redis_tls_server_name, if that is set.
 
+        Otherwise they are `address` and, for a discovered node, the address that the user gave.
         Nodes often announce IP addresses and share one certificate, for the name of the whole service.
         """
         if stated := self.text("redis_tls_server_name"):
@@ -170,7 +171,10 @@ class Host:
         return FileAccess(None if connection == "local" else self._ssh, become)
 
     def peer(self, address: str, port: int, name: str | None = None) -> "Host":
-        """Return a host for another server, which is reached with this host's credentials."""
+        """Return an unlisted host for the server at this address, with this host's credentials and TLS settings.
+
+        Its name is `name`, or else address:port. Settings of this one server, such as its config file, are not copied.
+        """
         changed: dict[str, Any] = {"redis_host": Unsafe(address), "redis_port": port}
         changed |= dict.fromkeys(["redis_socket", "redis_sentinel_master", "redis_weight"])
         changed |= dict.fromkeys(["redis_restart_command", "redis_service", "redis_replica_of"])
@@ -253,7 +257,7 @@ def _patterns(value: object) -> tuple[bytes, ...]:
 
 
 def _ssh_options(value: object) -> tuple[tuple[str, str], ...]:
-    """Return the options in a line of ssh's arguments, under their names in ssh_config."""
+    """Return the options in a line of ssh's arguments as (ssh_config name, value) pairs, such as ("port", "22")."""
     options = []
     words = iter(shlex.split(as_written(value)))
     for word in words:

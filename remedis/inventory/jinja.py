@@ -45,7 +45,10 @@ def compile_template(source: str) -> Callable[[dict[str, Any]], Any]:
 
 
 def _meter(node: Any) -> Any:
-    """Rewrite a parsed template, so that whatever can grow or repeat passes through `metered`."""
+    """Rewrite a parsed template in place so that its work counts against the limit, and return it.
+
+    Each loop, output, call, filter and operator gets wrapped in the filter `metered`.
+    """
 
     def visit(child: Any, repeated: bool) -> Any:
         if not isinstance(child, nodes.Node):
@@ -73,7 +76,10 @@ def referenced_names(source: str) -> set[str]:
 
 
 def _find_file(path: Path, variables: Any) -> Path:
-    """Return the file that a lookup means. As in Ansible, one beside the playbook wins over the working folder's."""
+    """Return the path of the file for lookup('file'), or `path` itself if none is found.
+
+    As in Ansible, the playbook's folder is searched first, and then the inventory's, each with its folder `files`.
+    """
     folders = [Path(variables.facts.get(name, ".")) for name in ("playbook_dir", "inventory_dir")]
     candidates = [where / path for folder in folders for where in (folder / "files", folder)]
     return next((candidate for candidate in candidates if candidate.is_file()), path)
@@ -122,6 +128,7 @@ class FalseUndefined(StrictUndefined):
     """A missing value that may be tested, and not used."""
 
     def __bool__(self) -> bool:  # type: ignore[override]
+        """Return False, where StrictUndefined would raise, so that a template can test the missing value."""
         return False
 
 
@@ -147,7 +154,10 @@ def _lookup(context: Context, plugin: str, term: str, default: str | None = None
 
 
 def now(utc: bool = False, fmt: str | None = None, *, at: float | None = None) -> datetime | str:
-    """Return the time without a time zone, as Ansible's now() does. `at` is a Unix time to use instead of the clock."""
+    """Return the local time, or UTC with `utc`, as a naive datetime, or as text in the strftime format `fmt`.
+
+    This is Ansible's now(). `at` is a Unix time to use instead of the clock.
+    """
     moment = datetime.fromtimestamp(at or time.time(), UTC if utc else None).replace(tzinfo=None)
     return moment.strftime(fmt) if fmt else moment
 

@@ -25,5 +25,5 @@ def is_masking() -> bool:
 
 
 def is_masked(name: str) -> bool:
-    """Return whether this variable is to be shown as stars now."""
+    """Return whether templates are being rendered for display, and this variable's name suggests a password."""
     return _masking.get() and is_secret(name)

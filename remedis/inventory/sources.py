@@ -60,7 +60,10 @@ def load_inventory(paths: Sequence[Path], vault: Vault) -> Inventory:
 
 
 def _files(path: Path, warnings: list[str]) -> Iterator[Path]:
-    """Yield the file itself, or the inventory files under a folder, without those that Ansible ignores."""
+    """Yield the file itself, or the inventory files under a folder, without those that Ansible ignores.
+
+    Add a warning for an ignored file that looks like an inventory, such as hosts.txt.
+    """
     if not path.is_dir():
         yield path
         return
@@ -73,7 +76,10 @@ def _files(path: Path, warnings: list[str]) -> Iterator[Path]:
 
 
 def _read_encrypted(text: str, path: Path, inventory: Inventory) -> None:
-    """Read a decrypted inventory. Its names of hosts and groups may be shown, and its values are secrets."""
+    """Add the decrypted `text` of an inventory file to the inventory, and mark its variables' values as secrets.
+
+    Errors and warnings quote no value. The names of hosts and groups may be shown.
+    """
     earlier = len(inventory.warnings)
     with without_quotations(path, "as an inventory"):
         _read(text, path, inventory)
@@ -162,7 +168,7 @@ class _IniReader:
             self._inventory.add_child(group, parent)
 
     def _child(self, line: str, place: str) -> None:
-        """Read a line of [group:children]. A child that is not declared yet joins the group when it is."""
+        """Add the group on a line of [group:children] as a child. One that is not declared yet is added when it is."""
         child = line.partition("#")[0].strip()
         if "=" in child:
             raise UsageError(f"{place}: expected a group's name; variables go under [{self._group}:vars]")
@@ -173,7 +179,7 @@ class _IniReader:
         self._mentioned.setdefault(child, place)
 
     def _variable(self, line: str, place: str) -> None:
-        """Read a line of [group:vars], and warn of curly quotes or a comment that becomes part of the value."""
+        """Set the variable on a line of [group:vars]. Warn of curly quotes or a comment that end up in the value."""
         assigned = _assignments([line], place)
         self._inventory.group(self._group).variables.update(assigned)
         ((name, (value, _)),) = assigned.items()
@@ -185,7 +191,10 @@ class _IniReader:
             )
 
     def _host(self, line: str, place: str) -> None:
-        """Read a line that has a host or a range of hosts, and their variables."""
+        """Add the host or the range of hosts on a line to the current group, with their variables.
+
+        Warn of curly quotes, and of a value that an unquoted # cuts short.
+        """
         try:
             pattern, *words = shlex.split(line, comments=True)
         except ValueError as error:
@@ -328,7 +337,10 @@ def _expand(pattern: str, place: str) -> Iterator[str]:
 
 
 def _range(first: str, last: str, step: int, place: str) -> list[str]:
-    """Return the numbers or letters from first to last inclusive. Raise UsageError for an empty or uneven range."""
+    """Return the numbers or letters of a host range such as [01:09], inclusive, with leading zeros kept.
+
+    Raise UsageError at `place` (file:line) if the range is empty, or its zero-padded ends differ in length.
+    """
     if first.isalpha() and last.isalpha():
         letters = string.ascii_letters
         values = list(letters[letters.index(first) : letters.index(last) + 1 : step])

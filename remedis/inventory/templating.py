@@ -98,12 +98,16 @@ class Variables(Mapping[str, Any]):
         )
 
     def __getitem__(self, name: str) -> Any:
-        """Return a fact as it is, or render a variable. While masking, `item` comes without its passwords."""
+        """Return a fact as it is, or a variable's rendered value.
+
+        While templates are rendered for display, the passwords in the loop's `item` are stars.
+        """
         if name in self.facts:
             return _without_passwords(self.facts[name]) if name == "item" and is_masking() else self.facts[name]
         return self._lazily(*self.defined[name], name)
 
     def __contains__(self, name: object) -> bool:
+        """Return whether a variable or a fact has this name, without rendering it."""
         return name in self.facts or name in self.defined
 
     def __iter__(self) -> Iterator[str]:
@@ -111,6 +115,7 @@ class Variables(Mapping[str, Any]):
         return (name for name in {**self.defined, **self.facts} if name != "hostvars")  # which holds itself
 
     def __len__(self) -> int:
+        """Return the number of variables and facts, without `hostvars`."""
         return sum(1 for _ in self)
 
     def place(self, name: str) -> str:
@@ -204,14 +209,17 @@ class HostVars(Mapping[str, Variables]):
         self._unlisted = unlisted  # found by name, and left out of a loop over all hosts
 
     def __getitem__(self, name: str) -> Variables:
+        """Return the variables of the host `name`, listed or not. Raise KeyError for an unknown host."""
         if name not in self._names and name not in self._unlisted:
             raise KeyError(name)
         return self._variables_of(name)
 
     def __iter__(self) -> Iterator[str]:
+        """Iterate over the hosts' names, without the unlisted ones."""
         return iter(self._names)
 
     def __len__(self) -> int:
+        """Return the number of hosts, without the unlisted ones."""
         return len(self._names)
 
 
@@ -219,10 +227,12 @@ class _Nested(Mapping[str, Any]):
     """A mapping whose values are rendered when they are read."""
 
     def __init__(self, raw: Mapping[str, Any], render: Callable[[str], Any]) -> None:
+        """Wrap the unrendered mapping `raw`. `render` takes a key, and returns its rendered value."""
         self._raw = raw
         self._render = render
 
     def __getitem__(self, key: str) -> Any:
+        """Return the rendered value of a key. A key that is missing, such as a number, is tried as text."""
         return self._render(key if key in self._raw else str(key))
 
     def __iter__(self) -> Iterator[str]:
@@ -232,4 +242,5 @@ class _Nested(Mapping[str, Any]):
         return len(self._raw)
 
     def __repr__(self) -> str:
+        """Return the text of a plain dict with all the values rendered."""
         return repr(as_plain_value(self))

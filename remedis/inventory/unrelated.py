@@ -13,7 +13,8 @@ _OURS = re.compile(r"redis|valkey|sentinel|keydb", re.IGNORECASE)
 def limit_hint(hosts: Sequence[Host], silent: Collection[str]) -> str | None:
     """Return advice to add a --limit that leaves out the hosts which seem to have no Redis, or None.
 
-    `silent` names the hosts that did not answer. Only those are suspected, if the inventory does not tie them to Redis.
+    `silent` names the hosts that did not answer.
+    Only those are suspected, and only if their names, groups and variables do not suggest Redis.
     """
     answering = [host for host in hosts if host.name not in silent]
     proven = {group for host in answering for group in host.groups}

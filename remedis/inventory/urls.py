@@ -69,9 +69,9 @@ def url_without_password(host: Host) -> str:
 
 
 def _check_form(parts: SplitResult, parameters: dict[str, str]) -> None:
-    """Raise ValueError for a URL with a part that redis-py would silently drop.
+    """Raise ValueError for a URL that lacks its host or socket, has a bad port, or has a part that would be ignored.
 
-    The tail of a password with a / or a # in it is such a part.
+    redis-py would silently drop such a part, as it does the tail of a password with a / or a # in it.
     """
     unix = parts.scheme == "unix"
     located = parts.path and not parts.hostname if unix else parts.hostname

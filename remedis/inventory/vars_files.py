@@ -13,7 +13,10 @@ from remedis.inventory.vault import Vault, is_vault
 
 
 def read_variables(path: Path, vault: Vault, warnings: list[str] | None = None) -> dict[str, Definition]:
-    """Return a YAML file's variables. A vault is decrypted, and its values are marked as secrets."""
+    """Return a YAML file's variables. A vault is decrypted, and its values are marked as secrets.
+
+    In a plain file, a likely mistake such as a repeated key goes to `warnings`, or without that list is an error.
+    """
     text = read_text(path)
     if not (encrypted := is_vault(text)):
         document = parse_yaml(text, path, warnings)

@@ -56,7 +56,10 @@ class Vault:
         return [_password(source) for source in self.sources]
 
     def _decrypt(self, text: str, what: str) -> str:
-        """Decrypt with the first password that fits the vault's HMAC. Raise UsageError if none does."""
+        """Return a vault's text, decrypted with the first password that fits its HMAC.
+
+        Raise UsageError if none does. `what` names the file or the variable in the message.
+        """
         from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
         salt, signature, ciphertext = _parts(text, what)
@@ -77,7 +80,7 @@ def is_vault(text: str) -> bool:
 
 
 def _parts(text: str, what: str) -> tuple[bytes, bytes, bytes]:
-    """Return a vault's salt, HMAC and ciphertext."""
+    """Return a vault's salt, HMAC and ciphertext. Raise UsageError, which begins with `what`, if it is malformed."""
     header, _, body = text.strip().partition("\n")
     fields = header.strip().split(";")
     if fields[0] != SIGNATURE or fields[1:2] not in (["1.1"], ["1.2"]) or fields[2:3] != ["AES256"]:

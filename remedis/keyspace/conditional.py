@@ -50,7 +50,7 @@ class ConditionalWrite:
 
 
 def write_conditionally(keyspace: Keyspace, changes: Sequence[ConditionalWrite]) -> list[bool]:
-    """Make the changes, and return for each whether its guards held and its writes were made."""
+    """Make each change only if its key still holds what was read. Return for each whether it was made."""
     return [outcome is not None for outcome in run_conditionally(keyspace, changes)]
 
 
@@ -126,6 +126,7 @@ def _by_script(keyspace: Keyspace, changes: Sequence[ConditionalWrite]) -> list[
     arguments = [script_arguments(change.guards, change.writes) for change in changes]
 
     def send(groups: list[range]) -> list[Any]:
+        """Run one script for each group of indexes into `changes`, and return the outcome of each change."""
         scripts = [
             as_script([changes[index].key for index in group], map(arguments.__getitem__, group), session.budget)
             for group in groups
@@ -219,7 +220,10 @@ def _transact(keyspace: Keyspace, changes: list[ConditionalWrite]) -> list[Repli
 
 
 def _transaction_on(keyspace: Keyspace, key: bytes) -> Transaction:
-    """Return a transaction on the server that has the key now, after following a MOVED or an ASK."""
+    """Return a Transaction, not yet begun, on the server that has the key now.
+
+    In a cluster, it sends EXISTS for the key, and follows a MOVED or an ASK.
+    """
     server = keyspace.primary_of(key)
     asking = False
     if keyspace.is_cluster:

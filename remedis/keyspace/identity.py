@@ -157,9 +157,10 @@ class KeyspaceIdentity:
         return best, Match.NONE if best is None else matches[best]
 
     def continues(self, earlier: "KeyspaceIdentity") -> bool:
-        """Return whether two stored identities are surely of one keyspace, with no server to ask.
+        """Return whether this stored identity and an earlier one are surely of one keyspace. No server is asked.
 
-        That a replica became a primary is not enough: it may have been detached.
+        They must match, and share a cluster node, a Sentinel, or a primary's run id or address.
+        A shared replication id is not enough, since a detached replica has it too.
         """
         same_primary = self.run_ids & earlier.run_ids or self.primaries.keys() & earlier.primaries.keys()
         return bool(self._compare(earlier) and (self.node_ids or same_primary or self.sentinels & earlier.sentinels))
@@ -210,7 +211,10 @@ class KeyspaceIdentity:
         return 0 < self.running_since < recorded.seen_at
 
     def _spelled(self, addresses: Iterable[str]) -> set[str]:
-        """Return the addresses in this record's format: without the ` via …` part if the first release wrote it."""
+        """Return the addresses as this identity would have stored them, so that they can be compared with its own.
+
+        An identity from the first release lacks the ` via …` part, which describes an SSH route.
+        """
         return {address if self.seen_at else address.partition(_VIA)[0] for address in addresses}
 
     def _primary_lives_apart(self, recorded: "KeyspaceIdentity", keyspace: "ReadOnlyKeyspace") -> bool:
@@ -280,7 +284,10 @@ def _address(endpoint: Endpoint) -> str:
 
 
 def _connect(address: str, keyspace: "ReadOnlyKeyspace") -> ReadOnlyServer:
-    """Connect to a former member, with its own login if it is listed, and otherwise with that of the primary."""
+    """Return a connection to a server that an old identity lists at `address`. It opens on first use.
+
+    It has the server's own login if the inventory lists it, and otherwise that of the keyspace's primary.
+    """
     parts = _ADDRESS.fullmatch(address.partition(_VIA)[0])
     primary = keyspace.topology.shards[0].primary
     if not parts:

@@ -17,7 +17,10 @@ def create_index(database: sqlite3.Connection, identities: Mapping[str, Keyspace
 
 
 def index_addresses(database: sqlite3.Connection, query: str) -> None:
-    """Create the index in a migration from version 1, whose record ids were addresses. `query` selects them."""
+    """Migrate a version 1 journal, whose record ids were addresses: create its `identities` table from them.
+
+    `query` is the SQL that selects those addresses.
+    """
     addresses = [address for (address,) in database.execute(query)]
     create_index(database, {address: KeyspaceIdentity.from_version_1(primaries={address: ""}) for address in addresses})
 
@@ -25,10 +28,10 @@ def index_addresses(database: sqlite3.Connection, query: str) -> None:
 def find_record_id(
     database: sqlite3.Connection, identity: KeyspaceIdentity, keyspace: ReadOnlyKeyspace | None = None
 ) -> str | None:
-    """Return the record id whose stored identity best matches `identity`, or None if none matches.
+    """Return the id under which a journal keeps the records of the keyspace with this identity, or None.
 
-    A shared run, replication or node id beats a shared address. With `keyspace`, which only a single server's identity
-    goes without, recorded servers may be asked whether they live on apart from it.
+    A shared run, replication or node id beats a shared address. With `keyspace`, this may connect to recorded
+    servers, to rule out a detached copy. Leave `keyspace` out only for a single server's identity.
     """
     rows = database.execute(
         "SELECT id, identity FROM identities WHERE EXISTS (SELECT 1 FROM json_each(?) WHERE instr(identity, value))",
@@ -41,7 +44,10 @@ def find_record_id(
 def claim_record_id(
     database: sqlite3.Connection, identity: KeyspaceIdentity, keyspace: ReadOnlyKeyspace | None = None
 ) -> str:
-    """Return this keyspace's record id, or a new one. Store `identity` under it, since ids change with each restart."""
+    """Return the id that `find_record_id` finds for this keyspace, or else a new id, and store `identity` under it.
+
+    The identity is stored each time, since a server's ids change with each restart.
+    """
     record_id = find_record_id(database, identity, keyspace) or uuid4().hex
     _store(database, record_id, identity)
     return record_id

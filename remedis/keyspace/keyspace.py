@@ -35,6 +35,7 @@ class ReadOnlyKeyspace:
 
     @property
     def topology(self) -> Topology:
+        """Its shards, each a primary with its replicas, as they were last read."""
         return self.router.topology
 
     @property
@@ -44,6 +45,7 @@ class ReadOnlyKeyspace:
 
     @property
     def primaries(self) -> Sequence[ReadOnlyServer]:
+        """A connection to each shard's primary, in the order of `topology.shards`."""
         return self.router.primaries
 
     def server(self, host: Host) -> ReadOnlyServer:
@@ -55,7 +57,7 @@ class ReadOnlyKeyspace:
         return self.router.primary_of(key)
 
     def use(self, db: int) -> None:
-        """Switch to another database."""
+        """Reconnect to the database `db`, for all later commands. Raise NoSuchDatabase if it does not exist."""
         self.router.use(db)
 
     def offers(self, command: str) -> bool:
@@ -96,7 +98,10 @@ class ReadOnlyKeyspace:
             return sum(self.pipeline([("EXISTS", key) for key in command[1:]]))
 
     def pipeline(self, commands: Sequence[Command], allow: Collection[str] = ()) -> list[Any]:
-        """Send each command to its key's primary, and return the replies. Errors in `allow` count as replies."""
+        """Send each command to its key's primary, and return the replies in the order of the commands.
+
+        An error reply raises, unless its code is in `allow`: then it is returned as an ErrorReply.
+        """
         return self.router.route(
             commands, allow, lambda server, batch, codes: self._view(server).pipeline(batch, codes)
         )
@@ -104,7 +109,10 @@ class ReadOnlyKeyspace:
     def each(
         self, prefix: Command, keys: Sequence[bytes], suffix: Command = (), allow: Collection[str] = ()
     ) -> list[Any]:
-        """Send `*prefix, key, *suffix` for each key, and return the replies. Errors in `allow` count as replies."""
+        """Send `*prefix, key, *suffix` for each key to its primary, and return the replies in the order of the keys.
+
+        An error reply raises, unless its code is in `allow`: then it is returned as an ErrorReply.
+        """
         if self.is_cluster:
             return self.pipeline([(*prefix, key, *suffix) for key in keys], allow)
         return self._view(self.primaries[0]).each(prefix, keys, suffix, allow)
@@ -154,7 +162,7 @@ class ReadOnlyKeyspace:
         self.router.await_replicas()
 
     def _view(self, server: ReadOnlyServer) -> ReadOnlyServer:
-        """Return the connection that this keyspace sends through: here, the read-only one."""
+        """Return `server` unchanged, so that commands go through a read-only connection. `Keyspace` overrides this."""
         return server
 
 
@@ -166,7 +174,7 @@ class Keyspace(ReadOnlyKeyspace):
         return Server(server.link)
 
     def _view(self, server: ReadOnlyServer) -> Server:
-        """Return the connection that this keyspace sends through: here, one that can write."""
+        """Return a writable connection on the link of `server`, so that this keyspace's commands may write."""
         return self.writable(server)
 
 
@@ -177,9 +185,10 @@ Readable = ReadOnlyKeyspace | ReadOnlyServer
 def _scan_through_swaps(
     server: ReadOnlyServer, match: bytes, limit: int, start: int
 ) -> Iterator[tuple[list[bytes], int, int]]:
-    """Yield the pages of `scan_server`, and scan again from the start if a SWAPDB has made the cursor meaningless.
+    """Scan a server from the cursor `start`, and yield (keys, about how many were visited, cursor) for each SCAN.
 
-    Raise Failure if that keeps happening.
+    If a SWAPDB ran meanwhile, the cursor was meaningless, so scan again from 0. Raise Failure after three scans.
+    `match` is the glob, and `limit` the highest COUNT to use.
     """
     swaps = server.command_calls().get("swapdb", 0)
     for _ in range(_MOST_SCANS):

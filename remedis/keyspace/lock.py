@@ -87,7 +87,7 @@ class Lock:
         raise LockTaken(f"another remedis run ({tasks}) is at work on this keyspace{holder}")
 
     def is_held(self) -> bool:
-        """Return False once the lock has lapsed, or a server has closed or lost one of its connections.
+        """Return whether the lock still holds: it has not lapsed, and no server has lost its connection.
 
         It is also True if no lock was taken, as where the server forbids it.
         """
@@ -110,7 +110,10 @@ class Lock:
         self.release()
 
     def _take_on(self, primary: ReadOnlyServer) -> bool:
-        """Begin a lease on this primary, and return whether no other run has one there."""
+        """Open a connection that holds the lock on this primary, and return whether no other run holds it there.
+
+        If another does, but has let its lock lapse, kill its connection and look again.
+        """
         lease = self._leases[primary] = _Lease(primary, (self._channel, self._own_channel))
         holder = _as_word(f" process {os.getpid()} of {State(None).who}")
         lease.begin(f"{self._channel}:{self._token}{holder}")
@@ -147,7 +150,7 @@ class Lock:
         return False
 
     def _rivals_on(self, primary: ReadOnlyServer, kind: str) -> list["_Rival"]:
-        """Return the other runs' connections for this lock, among the clients of one type in CLIENT LIST."""
+        """Return the other runs' connections for this lock, from CLIENT LIST TYPE `kind`: 'pubsub' or 'normal'."""
         clients = primary.call("CLIENT", "LIST", "TYPE", kind).decode(errors="replace")
         line = rf"(?m)^id=(\d+) addr=(\S+) .*? name={re.escape(self._channel)}:([0-9a-f]{{16}})(\w*) .*?\bidle=(\d+)"
         return [
@@ -187,7 +190,10 @@ class _Lease:
     """The connection that holds a lock on one server. A thread renews it, also while the job waits."""
 
     def __init__(self, primary: ReadOnlyServer, channels: tuple[str, str]) -> None:
-        """Connect to the primary, and have the session's writes there refused once the lease has lapsed."""
+        """Connect to the primary, and have the session's writes there refused once the lease has lapsed.
+
+        `channels` are those that `begin` subscribes to: the lock's own, and one that is unique to this run.
+        """
         self.is_subscribed = False
         self._channels = channels
         self._link = Link(primary.endpoint, primary.session)
@@ -216,7 +222,10 @@ class _Lease:
         threading.Thread(target=self._keep_renewing, daemon=True).start()
 
     def is_open(self) -> bool:
-        """Return whether the lease has neither lapsed nor lost its connection."""
+        """Return whether the lease has neither lapsed nor lost its connection.
+
+        If a full server has refused SUBSCRIBE so far, this tries it again.
+        """
         if self._lost_at or self._has_lapsed():
             return False
         if not self._in_use.acquire(blocking=False):
@@ -251,7 +260,10 @@ class _Lease:
         return (self._lost_at or time.time()) - self._renewed_at > LAPSES_AFTER * _GIVE_UP_AFTER
 
     def _guard_write(self, link: Link) -> None:
-        """Refuse a write to this server once the lease has lapsed."""
+        """Raise if `link` is about to write to the lease's server, and the lease has lapsed.
+
+        The first refusal is a TransientError, so that the runner takes the lock again. Later ones are a Failure.
+        """
         if link.run_id == self._link.run_id and self._has_lapsed():
             # After the first refusal the runner takes the task's lock again. It cannot take up a turn in the middle.
             kind = Failure if self._has_refused_a_write else TransientError

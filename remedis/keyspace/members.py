@@ -143,13 +143,13 @@ class Member:
 
     @property
     def keyspace_id(self) -> str:
-        """An id that all members of its keyspace share: the first node id, or else the replication id."""
+        """An id that all members of its keyspace share: the cluster's lowest node id, or else the replication id."""
         # An entry without an address is not passed on, so nodes that have joined since do not know it.
         return next((node.id for node in self.nodes if node.has_address), self.replication_id)
 
     @property
     def followed_address(self) -> Address:
-        """Where a replica reaches its primary."""
+        """The host and port by which this replica reaches its primary, from its INFO."""
         return self.info["master_host"], int(self.info["master_port"])
 
     def _sum_over_databases(self, count: str) -> int:
@@ -181,6 +181,7 @@ class Member:
         address = self.followed_address
 
         def is_it(other: Member) -> bool:
+            """Return whether `other` is the server that this replica follows, by replication id and role or port."""
             made_its_history = other.is_primary and other.replication_id == self.replication_id
             return made_its_history or (self._shares_data_with(other) and address[1] in other.ports)
 
@@ -199,6 +200,7 @@ class Member:
         for address in addresses:
 
             def is_it(other: Member, port: int = address[1]) -> bool:
+                """Return whether `other` is the replica that INFO lists on `port`: it has this data and that port."""
                 return self._shares_data_with(other) and port in other.ports
 
             found.append(_find(fleet, self.host, address, is_it, taken=found))
@@ -250,6 +252,10 @@ class _Directory:
         near = set(fleet.groups.get(group, ()))
 
         def among(hosts: Sequence[Host]) -> Host | None:
+            """Return the one of these hosts whose answer `is_it` accepts, a primary if there are several, or None.
+
+            Hosts that have not been asked who they are yet are asked first.
+            """
             self._ask([host for host in hosts if host.name not in self._answers])
             fitting = [answer for host in hosts if (answer := self._answers[host.name]) and is_it(answer)]
             # Where all listen on one port, a replica's siblings fit as well as its primary does.
@@ -272,6 +278,7 @@ class _Directory:
         """Ask the hosts in parallel who they are, and remember the answers: None for one that fails."""
 
         def ask(host: Host) -> Member | None:
+            """Connect to a host and return it as a Member with its ports, or None if that fails."""
             with suppress(Failure), closing(Session(network)) as session:
                 server = session.connect(host.endpoint)
                 return replace(identify(host, server), ports=ports_of(server))
@@ -313,7 +320,10 @@ def replicas_in(replication: dict[str, str]) -> list[dict[str, str]]:
 
 
 def replica_addresses(replication: dict[str, str], *, online_only: bool = False) -> list[Address]:
-    """Return where the replicas listen, for those that can be reached over the network."""
+    """Return the (ip, port) of each replica in INFO's replication section, except those without a TCP port.
+
+    With `online_only`, leave out those that are still syncing.
+    """
     replicas = [replica for replica in replicas_in(replication) if replica["state"] == "online" or not online_only]
     return [(replica["ip"], int(replica["port"])) for replica in replicas if is_port(int(replica["port"]))]
 
@@ -328,12 +338,15 @@ def node_host(node: Node, seed_node: Host, fleet: Fleet) -> Host:
 
 
 def watched_host(entry: Mapping[str, Any], sentinel: Host, fleet: Fleet) -> Host:
-    """Return the host of a server that a Sentinel lists."""
+    """Return the host of the server in `entry`, which is from a Sentinel's SENTINEL MASTER or SLAVES reply.
+
+    If the inventory lacks that address, this may connect to listed hosts to find the one with that run id.
+    """
     return _find(fleet, sentinel, address_in(entry), lambda other: other.run_id == entry["runid"].decode())
 
 
 def address_in(entry: Mapping[str, Any]) -> Address:
-    """Return the address in one of Sentinel's entries."""
+    """Return the (ip, port) in a Sentinel's entry for a server, such as its reply to SENTINEL MASTER."""
     return entry["ip"].decode(), int(entry["port"])
 
 
@@ -350,7 +363,10 @@ def require_no_sentinel(server: ReadOnlyServer) -> None:
 
 
 def identify(host: Host, server: ReadOnlyServer) -> Member:
-    """Ask a server for its role and its cluster's nodes. Raise Failure for a Sentinel, and Loading while it loads."""
+    """Ask a server for its INFO and any CLUSTER NODES, and return it as a Member.
+
+    Raise Failure for a Sentinel, and Loading while the server loads its data.
+    """
     require_no_sentinel(server)
     if (persistence := server.info("persistence")).get("loading") == "1":
         raise Loading(

@@ -29,10 +29,10 @@ class Protection:
         self._answers: dict[Host, Member | None] = {}
 
     def patterns_for(self, known: Sequence[Host], members: Sequence[Member]) -> tuple[set[bytes], list[str]]:
-        """Return a keyspace's redis_protect patterns, and the names of the hosts whose patterns count only on a guess.
+        """Return a keyspace's redis_protect patterns, and the names of the hosts that were only guessed to be in it.
 
-        `known` and `members` belong to the keyspace. Any other host that would add a pattern is asked once if it does.
-        If it is down, or is a replica without a link, its patterns count if `_may_belong` says so.
+        `known` and `members` are in it. Any other host with further patterns is asked once which keyspace it is in.
+        If it is down, or is a replica without a link, `_may_belong` guesses from the inventory and CLUSTER NODES.
         """
         patterns = {pattern for host in known for pattern in host.protected}
         others = [host for host, its_own in self._patterns.items() if not its_own <= patterns]

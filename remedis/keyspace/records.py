@@ -43,7 +43,10 @@ class ReadOnlyRecords:
         self._state = state
 
     def get(self, owner: Owner, name: str, max_age: float = float("inf")) -> Any:
-        """Return the record's value, or None if there is none that is younger than `max_age` seconds."""
+        """Return the value stored under `name` for a server or keyspace, or None if it is missing or too old.
+
+        `max_age` is in seconds.
+        """
         with self._database(create=False) as database:
             found = _find(database, owner, name, name)
         return found[0].value if found and time.time() - found[0].written < max_age else None
@@ -56,7 +59,7 @@ class ReadOnlyRecords:
 
     @contextmanager
     def _database(self, *, create: bool) -> Iterator[sqlite3.Connection]:
-        """Open the store of records, for one transaction."""
+        """Yield the SQLite database of records, inside one transaction. Only `create` makes a missing file."""
         migrations: list[Migration] = [partial(_create, self._state)]
         with self._state.database("records", migrations, create=create) as database, database:
             yield database
@@ -66,7 +69,10 @@ class Records(ReadOnlyRecords):
     """Reads and writes the records in a state folder."""
 
     def put(self, owner: Owner, name: str, value: object) -> int:
-        """Store a JSON value under the name, in place of the owner's earlier one. Return the id once it is on disk."""
+        """Store a JSON value under `name` for a server or keyspace, replacing any earlier one.
+
+        Return the record's id, for `remove_by_id`, once the record is on disk.
+        """
         identity = json.dumps(_identity_of(owner).to_json(), ensure_ascii=False)
         with self._database(create=True) as database:
             record_id = next((record.id for record in _find(database, owner, name, name)), None)

@@ -53,6 +53,7 @@ def has_as_many_keys(primary: ReadOnlyServer, replica: ReadOnlyServer, seconds: 
     """
 
     def is_seen() -> bool:
+        """Count the primary's keys, wait for the replica to reach that offset, and return whether it has enough."""
         head, expected = _keys_at_offset(primary)
         if not within(seconds, lambda: has_reached(replica, head)):
             return False
@@ -114,7 +115,10 @@ class ReplicaConfirmation:
             return False
 
     def _confirmed_by_wait(self) -> bool:
-        """Return whether WAIT confirms the writes, or False if it cannot tell. Raise TransientError if too few do."""
+        """Send WAIT, and return True if all replicas confirm our writes. Raise TransientError if too few do.
+
+        Return False if WAIT cannot tell: it is forbidden, or the connection is new since the last confirmation.
+        """
         primary = self._primary
         expected = len(self._replicas)
         if primary.link.connections != self._connections:

@@ -119,7 +119,11 @@ class Router:
         return self._owners[slot_of(key) if self.is_cluster else 0]
 
     def route(self, commands: Sequence[Command], allow: Collection[str], send: Send) -> list[Any]:
-        """Send each command to the primary of its key, follow the cluster's redirections, and return the replies."""
+        """Send each command to the primary of its key, follow MOVED and ASK, and return the replies in order.
+
+        `send(server, commands, codes)` sends one server's share. Errors whose code is in `allow` count as replies.
+        Raise TransientError if the nodes keep redirecting.
+        """
         if not self.is_cluster:
             return send(self.primaries[0], commands, allow)
         replies: list[Any] = [None] * len(commands)

@@ -26,7 +26,10 @@ class ScanReply(NamedTuple):
 
 
 def scan_server(server: ReadOnlyServer, match: bytes, limit: int, start: int = 0) -> Iterator[ScanReply]:
-    """Yield each SCAN reply from the cursor `start` on. COUNT adapts to keep within --budget, up to `limit`."""
+    """Scan one server for the glob `match` from the cursor `start` on, and yield each SCAN's reply.
+
+    COUNT adapts to keep within --budget, up to `limit`.
+    """
     batches = server.session.batches(limit=limit)
     count = batches.size
     visited = 0

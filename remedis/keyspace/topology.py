@@ -57,7 +57,10 @@ class TopologyResolver:
         self._primaries = {member.host.name for member in members if member.is_primary}
 
     def resolve(self) -> Topology:
-        """Ask Sentinels or known servers in turn for the topology, preferring one without a failing primary."""
+        """Ask the Sentinels or known servers in turn, and return the first topology that has no failing primary.
+
+        If each has one, return the first all the same. If none gives a topology, raise the first Failure.
+        """
         problem: Failure | None = None
         doubtful: Topology | None = None
         sentinels = [sentinel for member in self._members for sentinel in member.sentinels]
@@ -101,7 +104,10 @@ class TopologyResolver:
         return Topology([Shard(member.host, member.replicas(self._fleet, online_only=True))], member)
 
     def _primary_above(self, member: Member) -> Member:
-        """Follow replication up to the primary. Raise TransientError unless it is known to hold this data."""
+        """Follow the chain of replication up from `member`, and return the primary at its top.
+
+        Raise TransientError unless that is a known primary of this keyspace, or has one of its replication ids.
+        """
         for _ in range(_MAX_CHAIN):
             if member.is_primary:
                 break
@@ -123,10 +129,10 @@ class TopologyResolver:
         return member
 
     def _is_first_sync(self, replica: Member, above: Member) -> bool:
-        """Return whether `replica` is the job's first member, still to be synced by `above`, which lists it.
+        """Return whether `replica` awaits its first sync from `above`, so that their replication ids may differ.
 
-        That needs a job that began with this replica's link down and no primary known. It also needs `served_only`:
-        a task that changes roles waits for the sync, and then looks again.
+        It must be the job's first member, have begun with its link down and no primary known, and be listed by `above`.
+        It is False without `served_only`, since only a task that changes roles waits for the sync and looks again.
         """
         first = self._members[0]
         if not self._served_only or self._primaries or first.run_id != replica.run_id:

@@ -23,7 +23,7 @@ class Transaction:
         self._connection = 0  # the one that holds the WATCH
 
     def watch(self, keys: Sequence[bytes], reads: Sequence[Command] = ()) -> list[Any]:
-        """Start to watch the keys. Returns the replies to `reads`, which are sent in the same batch."""
+        """Send WATCH for the keys, with `reads` in the same round trip, and return the replies to `reads`."""
         self._server.connect()
         self._connection = self._server.link.connections
         return self.read([("WATCH", *keys), *reads])[1:]

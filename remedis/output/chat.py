@@ -30,7 +30,7 @@ def post(notice: Notice) -> None:
 def _post_to(url: str, notice: Notice) -> str | None:
     """Post a notice to one URL, cut to the service's limit. Return what went wrong, or None on success.
 
-    The message is not Apprise's own, which may quote the token.
+    Apprise's own error text is never returned, since it may quote the URL's token.
     """
     import apprise
 
@@ -63,9 +63,10 @@ def _cut(text: str, limit: int) -> str:
 
 
 def _post_to_robot(service: Any, text: str) -> str | None:
-    """Post to a robot of WeCom or DingTalk. Return what went wrong, or None on success.
+    """Post the text to a WeCom or DingTalk chat robot. Return what went wrong, or None on success.
 
-    They refuse a post with HTTP 200 and an errcode, which Apprise does not read.
+    `service` is Apprise's plug-in for the URL. Apprise does not send the post, since it would miss a refusal:
+    these services refuse with HTTP 200 and an errcode.
     """
     import requests
 

@@ -39,14 +39,17 @@ class ReportSender(Observer):
 
 
 def _no_formula(cell: Value) -> Value:
-    """Return a cell in quotes if a spreadsheet would run it as a formula. --key still takes it that way."""
+    """Return a CSV cell in redis-cli's quotes if it starts with =, +, - or @, and any other cell as it is.
+
+    A spreadsheet would run such text as a formula. --key accepts the quoted form too.
+    """
     return quote(cell.encode()) if isinstance(cell, str) and cell.startswith(("=", "+", "-", "@")) else cell
 
 
 def _exposition(metrics: MetricsFile) -> str:
-    """Return the gauges in Prometheus's text format.
+    """Return the gauges in Prometheus's text format, each with the file's name as its label `textfile`.
 
-    node_exporter serves all its files as one, and drops a series that two of them have. So each names its file.
+    Without that label, node_exporter would drop a series that two of its files have.
     """
     from prometheus_client import CollectorRegistry, Gauge, generate_latest
 

@@ -62,7 +62,10 @@ def result_lines(result: Result, *, tables: bool) -> Iterator[Line]:
 
 
 def _untabled_finding_lines(result: Result) -> Iterator[Line]:
-    """Yield the findings that no table shows, the worst first, and only so many of each code."""
+    """Yield the lines of the findings that the result's tables do not show, the most severe first.
+
+    After SHOWN findings with the same code, the rest are only counted in a last line.
+    """
     shown: Counter[str] = Counter()
     tabled = {cell for table in result.tables for row in table.rows for cell in row if cell}
     untabled = (finding for finding in result.findings if not _is_tabled(finding, tabled))
@@ -76,7 +79,7 @@ def _untabled_finding_lines(result: Result) -> Iterator[Line]:
 
 
 def _is_tabled(finding: Finding, cells: Collection[Value]) -> bool:
-    """Return whether the cells hold the finding's remedy, or the key of a big-key finding."""
+    """Return whether a table shows the finding already: `cells` hold its remedy, or the key of a big-key finding."""
     return finding.remedy in cells or (finding.code == "big-key" and finding.subject in cells)
 
 

@@ -125,7 +125,10 @@ def _problem_lines(problem: Problem) -> Iterator[Line]:
 
 
 def _tree_lines(tree: Tree) -> Iterator[Line]:
-    """Yield the tree as a table. Drop its dispensable columns, one by one, until it fits in 100 characters."""
+    """Yield the lines of the tree as a table, with dispensable columns dropped until it fits in 100 characters.
+
+    A last line names the dropped columns.
+    """
     rows = [row for root in tree.roots for row in _rows(root, "", "")]
     padded = [row + [""] * (len(tree.header) - len(row)) for row in rows]
     left_out: list[str] = []

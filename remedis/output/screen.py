@@ -28,7 +28,10 @@ class Screen(ReportSender):
     """Shows a run to the operator. With `json`, that goes to standard error, and the report to standard output."""
 
     def __init__(self, *, json: bool = False) -> None:
-        """Draw colours and bars only on a terminal. With `json`, stay silent unless standard error is one."""
+        """Set up the output, with colours and progress bars only on a terminal.
+
+        With `json`, lines for people go to standard error, and only if that is a terminal.
+        """
         self._json = json
         self._stream = sys.stderr if json else sys.stdout
         self._lock = threading.RLock()
@@ -49,10 +52,12 @@ class Screen(ReportSender):
         return sys.stdin is not None and sys.stdin.isatty() and self._stream.isatty()
 
     def play(self, name: str) -> None:
+        """Print the heading PLAY [name], and make sure that the run ends with a recap."""
         self._layouts.add(Layout.EACH_HOST)
         self._banner(f"PLAY [{name}]")
 
     def task(self, name: str, check: bool, layout: Layout = Layout.EACH_HOST) -> None:
+        """Print the heading TASK [name], or PLAN [name] in a check. `layout` sets how its results will be shown."""
         self._layout = layout
         self._layouts.add(layout)
         self._banner(f"{'PLAN' if check else 'TASK'} [{name}]")
@@ -62,10 +67,14 @@ class Screen(ReportSender):
         self.say(text, "dim")
 
     def warning(self, text: str) -> None:
+        """Print the text in magenta, after "warning: "."""
         self.show([Line(printable(f"warning: {text}"), "magenta", prose=True)])
 
     def progress(self, host: str, progress: Progress) -> None:
-        """Update the host's bar, or redraw a live screen. Without a terminal, log a line now and then."""
+        """Update the host's progress bar. Without a terminal, log a line of progress every ten seconds instead.
+
+        A Redraw is no bar: its sheet replaces the whole screen, as in `top`.
+        """
         if isinstance(progress, Redraw):
             self._redraw(list(view_lines(progress.sheet)))
         elif self._terminal:
@@ -89,6 +98,7 @@ class Screen(ReportSender):
             self._log(host, text)
 
     def news(self, host: str, finding: Finding) -> None:
+        """Print a finding and its remedy at once, with the host's name before each line."""
         self.show(Line(f"[{printable(host)}]{line.text}", line.style) for line in finding_lines(finding))
 
     def result(self, result: Result, shared_tables: bool) -> None:
@@ -103,7 +113,10 @@ class Screen(ReportSender):
                 self.show(result_lines(result, tables=not shared_tables))
 
     def hosts_done(self, results: Sequence[Result]) -> None:
-        """Show the results that the task's layout keeps for the end, with equal ones folded together."""
+        """Show a task's results once all hosts are done, with equal ones folded together, and reset the layout.
+
+        EACH_HOST shows nothing here, since each result is shown already. OVERVIEW shows only failed or unfinished ones.
+        """
         if self._layout is Layout.FOLDED:
             self.show(folded_lines(results))
         elif self._layout is Layout.REPORT:
@@ -120,6 +133,7 @@ class Screen(ReportSender):
             self.show([Line(""), *table_lines(table)])
 
     def view(self, view: View) -> None:
+        """Print a view: a sheet of sentences and tables, a digest of problems, or a tree."""
         self.show(view_lines(view))
 
     def deliver(self, delivery: Delivery) -> None:
@@ -128,7 +142,10 @@ class Screen(ReportSender):
         self.say("Posted the summary." if isinstance(delivery, Notice) else f"Wrote {delivery.path}", "dim")
 
     def finish(self, report: Report) -> None:
-        """Show the recap where the layout has one, and the closing note. With `json`, print the report."""
+        """End the run's output with the recap, and a note that this was a check or which run made the changes.
+
+        A run of only reports or only overviews has no recap. With `json`, also print the report on standard output.
+        """
         if self._layouts not in ({Layout.OVERVIEW}, {Layout.REPORT}):
             self._banner("RECAP")
             self.show(recap_lines(report, fold=self._layouts == {Layout.FOLDED}))

@@ -23,6 +23,7 @@ class _Row(ProgressColumn):
     """One line for a host, whatever the width: a line that wraps is not wiped when the bar ends."""
 
     def __init__(self, console: Console) -> None:
+        """Make a column that never wraps. `console` gives the width to fit."""
         super().__init__(Column(no_wrap=True))
         self._console = console
 
@@ -46,6 +47,7 @@ class Terminal:
     """Lines in colour, above a progress bar for each host that is at work."""
 
     def __init__(self, stream: TextIO) -> None:
+        """Set up rich's console and progress bars on `stream`. Nothing is drawn yet."""
         self._console = Console(file=stream, highlight=False)
         self._bars = Bars(
             _Row(self._console),
@@ -85,7 +87,10 @@ class Terminal:
         self._screen.update(text, refresh=True)
 
     def progress(self, host: str, progress: Progress) -> None:
-        """Update a host's progress bar. It starts again for another unit, or a lower count."""
+        """Update a host's progress bar, unless the alternate screen is in use.
+
+        The bar and its rate are reset if the unit has changed or the count has gone down.
+        """
         if self._screen:
             return
         task, unit = self._task(host)

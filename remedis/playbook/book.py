@@ -63,7 +63,10 @@ class Book:
         return variables.render(value, play.source.place(keyword), keyword)
 
     def batch_sizes(self, play: Play, hosts: int) -> list[int]:
-        """Return the batch sizes for this many hosts, by --serial or else the play's `serial`. The last repeats."""
+        """Return the sizes of the batches for `hosts` hosts, from --serial or else the play's `serial`.
+
+        The last size is used for all further batches.
+        """
         serial = self.settings.serial or self.render(play, "serial", play.source.get("serial", "100%"))
         try:
             return batch_sizes(serial, hosts)
@@ -107,9 +110,10 @@ class Book:
         return found
 
     def _read_vars(self, path: Path) -> dict[str, Definition]:
-        """Return a file's variables, read once, and warn of those that count only in the inventory.
+        """Return the variables in a file, which is read only once.
 
-        Raise UsageError for a redis_protect that the inventory lacks.
+        Warn of those that work only in the inventory, such as redis_port.
+        Raise UsageError if the file sets redis_protect and the inventory does not, since it would protect nothing.
         """
         if path not in self.vars_files:
             self.vars_files[path] = read_variables(path, self.fleet.vault)

@@ -25,7 +25,10 @@ class IncludeArguments:
     positions: tuple[int, ...] = ()
 
     def entering(self, include: PlaybookStep, item: Any, position: int | None = None) -> "IncludeArguments":
-        """Return the arguments for the steps inside an include: these, plus the include's `vars` and loop item."""
+        """Return the arguments for the steps inside an include: these, plus the include's `vars` and loop item.
+
+        `position` is the item's index in the loop. It identifies an item that may differ between batches of hosts.
+        """
         own = {name: include.inherited.variables[name] for name in include.source.get("vars") or ()}
         positions = self.positions if position is None else (*self.positions, position)
         return IncludeArguments(self.variables | own, self.item if item is NO_ITEM else item, positions)
@@ -67,7 +70,10 @@ class Facts:
         self._results[host.name][name] = result
 
     def variables(self, play: Play, step: PlaybookStep, host: Host, arguments: IncludeArguments) -> Variables:
-        """Return the variables that a step sees on a host."""
+        """Return the variables that a step sees on a host.
+
+        From weakest to strongest: the inventory, the play, the step, facts and results, the includes, and --var.
+        """
         stronger = arguments.variables | self._book.extra
         results = {name: value for name, value in self._results[host.name].items() if name not in stronger}
         if arguments.item is not NO_ITEM:
@@ -81,7 +87,7 @@ class Facts:
         return host.variables.extended(self._facts[name] | self._book.extra, self._results[name])
 
     def _now(self, utc: bool = False, fmt: str | None = None) -> datetime | str:
-        """Return what now() gives in a template."""
+        """Return the time for now() in a template: the run's fixed clock, else the time from `at`, else the present."""
         return now(utc, fmt, at=self._clock or self._moment)
 
     def _of_play(self, play: Play, host: Host) -> Variables:

@@ -44,7 +44,10 @@ def require_known(source: Map, known: Collection[str], complaint: str) -> None:
 
 
 def inherit(around: Inherited, source: Map) -> Inherited:
-    """Return what is inherited from `around`, plus the tags, `when`, `vars` and on/off keywords of `source`."""
+    """Return `around` with the keywords of `source`, a play, block, import or step, added to it.
+
+    Tags and `when` accumulate. `vars`, ignore_errors, check_mode and run_once override the outer values.
+    """
     names = [name for name in ("ignore_errors", "check_mode", "run_once") if name in source]
     return Inherited(
         around.tags | tags_of(source),

@@ -87,9 +87,9 @@ class Loader:
         return self._documents[path]
 
     def _find(self, name: str, place: str, around: Inherited) -> Path:
-        """Return the named file, from the folder of the including file or else of a file that includes that one.
+        """Return the path of the file `name`, looked up beside each including file, from the innermost outwards.
 
-        Raise UsageError if it is missing, includes itself, or is nested too deeply.
+        Raise UsageError at `place` (file:line) if it is missing, includes itself, or is nested too deeply.
         """
         candidates = [file.parent / Path(name).expanduser() for file in reversed(around.files)]
         if not (path := next((path for path in candidates if path.is_file()), None)):
@@ -109,7 +109,7 @@ class Loader:
         return name
 
     def _file_of_steps(self, path: Path, around: Inherited) -> list[Entry]:
-        """Return the steps in an included file."""
+        """Parse an included or imported file, and return its steps, which inherit the keywords in `around`."""
         return self._items(self._document(path) or [], f"{path}:1", "a file of tasks", around.in_file(path))
 
     def _play(self, source: Map, around: Inherited) -> Play:
@@ -136,7 +136,11 @@ class Loader:
         return Play(source, text_of(source, "name") or hosts, hosts, variables, items, schedule)
 
     def _items(self, listed: Any, place: str, what: str, around: Inherited) -> list[Entry]:
-        """Parse a list of steps. Raise UsageError if it is no such list, or the playbook grows beyond MAX_STEPS."""
+        """Parse a YAML list of steps, which inherit the keywords in `around`, and return the entries.
+
+        Raise UsageError if `listed` is no such list, or the playbook grows beyond MAX_STEPS.
+        `place` (file:line) and `what`, such as "tasks", name the list in the message.
+        """
         if not isinstance(listed, list) or not all(isinstance(item, Map) for item in listed):
             raise UsageError(f"{place}: {what} is a list of steps, each starting with `- name:`")
         self._steps += len(listed)

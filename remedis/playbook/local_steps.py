@@ -72,7 +72,10 @@ def _fail(step: PlaybookStep, variables: Variables) -> LocalOutcome:
 
 
 def _set_fact(step: PlaybookStep, variables: Variables) -> LocalOutcome:
-    """Return an outcome with the rendered facts, for the caller to set. Remember the secrets among them."""
+    """Return an outcome with the rendered facts, for the caller to set.
+
+    A text that is made from a secret is hidden in all output from now on.
+    """
     facts = {}
     for name, written in step.options.items():
         if name != "cacheable":
@@ -106,5 +109,5 @@ def _text(step: PlaybookStep, name: str, variables: Variables, default: str) -> 
 
 
 def _as_text(value: Any) -> str:
-    """Return a value as text, or else as JSON, without the passwords of URLs."""
+    """Return a string as it is and any other value as JSON, with the passwords in URLs hidden."""
     return hide_url_passwords(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str))

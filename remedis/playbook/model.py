@@ -70,7 +70,7 @@ class Inherited:
     files: tuple[Path, ...] = ()  # from the playbook down to the file that it is in
 
     def in_file(self, path: Path) -> "Inherited":
-        """Return the same, with one more file in the chain of includes."""
+        """Return a copy with `path` added to `files`, the chain of files that include one another."""
         return replace(self, files=(*self.files, path))
 
 

@@ -35,7 +35,10 @@ def notifying_of_failure(options: PlayOptions, engine: Engine) -> Iterator[None]
 
 
 def _urls(options: PlayOptions) -> Sequence[str]:
-    """Return the URLs to post to. A scheduled job has them in its environment, since they hold tokens."""
+    """Return the --notify URLs, or else those in $REMEDIS_NOTIFY.
+
+    A scheduled job has them in its environment, since they hold tokens.
+    """
     return options.notify or os.environ.get("REMEDIS_NOTIFY", "").split()
 
 

@@ -60,7 +60,7 @@ class Outcome:
 def results_by_host(
     hosts: Iterable[Host], results: Sequence[Result], origins: Mapping[str, str]
 ) -> dict[Host, list[Result]]:
-    """Return each host's results. A member of a keyspace shares those of the member that did the work.
+    """Return the results that apply to each host: its own, and those of the host that did its work (`same_as`).
 
     `origins` maps a discovered host to the selected host that led to it, which gets its results too.
     """

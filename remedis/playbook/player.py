@@ -36,6 +36,7 @@ class Player:
     """One run of a playbook that has been validated."""
 
     def __init__(self, book: Book, engine: Engine) -> None:
+        """Prepare the run. With a plan, now() in templates is fixed at the time when the plan was made."""
         self._book = book
         self._engine = engine
         plan = engine.request.approved or engine.request.planned
@@ -86,7 +87,10 @@ class Player:
         return in_batches(hosts, sizes)
 
     def _run(self, play: Play, items: Sequence[Entry], hosts: Sequence[Host], arguments: IncludeArguments) -> Failures:
-        """Run the entries in order, and return the hosts that have failed."""
+        """Run the steps, blocks and includes that the tags choose, and return the failed hosts with their results.
+
+        A host that fails skips the rest, and gets ansible_failed_task and ansible_failed_result for a `rescue`.
+        """
         failed: Failures = {}
         for item in items:
             if not (hosts := [host for host in hosts if host not in failed]):
@@ -176,7 +180,10 @@ class Player:
         return failed
 
     def _loops_over_result(self, play: Play, include: Include, host: Host, arguments: IncludeArguments) -> bool:
-        """Return whether an include's loop comes from a keyspace's data, which an earlier batch may have changed."""
+        """Return whether an include loops over a result that was read from a keyspace, in a play with several batches.
+
+        An earlier batch of hosts may have changed that data, so the items may differ between batches.
+        """
         if not (self._serial and self._serial.from_keyspaces):
             return False
         variables = self._facts.variables(play, include.step, host, arguments)

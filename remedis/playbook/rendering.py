@@ -71,7 +71,7 @@ def items_of(step: PlaybookStep, variables: Variables) -> Sequence[Any]:
 
 
 def labels_of(step: PlaybookStep, items: Sequence[Any], variables: Variables) -> dict[int, str]:
-    """Return the text to show for each item of the loop, with its secrets hidden, by `id(item)`."""
+    """Return {id(item): text to show} for the items of the step's loop, with secrets hidden in the texts."""
     if "loop" not in step.source or not items:
         return {}
     masked = shown(step.source["loop"], step.source.place("loop"), "loop", variables)
@@ -99,7 +99,10 @@ def is_on(step: PlaybookStep, keyword: str, variables: Variables) -> bool | None
 
 
 def number_of(source: Map, name: str, variables: Variables, default: float) -> float:
-    """Return a keyword's rendered value as a number. Raise UsageError unless it is 0 or more, and below 10**9."""
+    """Return the keyword `name` of `source` as a rendered number, or `default` if it is missing.
+
+    Raise UsageError unless it is 0 or more, and below 10**9.
+    """
     value = render(source.get(name, default), source.place(name), name, variables)
     try:
         if 0 <= (number := float(as_written(value))) < 10**9:
@@ -155,7 +158,10 @@ def _title(step: PlaybookStep, variables: Variables) -> str:
 
 
 def operation_of(step: PlaybookStep, variables: Variables) -> Operation[Any] | None:
-    """Return the step's operation, or None while an option waits for a result. The other options are still checked."""
+    """Render the step's options and return its operation, or None if an option needs a step that has not run.
+
+    Raise UsageError for an invalid option, also if another one is not known yet.
+    """
     given = {}
     for name, value in step.options.items():
         with suppress(ValueNotKnown):
@@ -201,7 +207,10 @@ def holds(conditions: Sequence[Condition], variables: Variables, keyword: str = 
 
 
 def shown(value: Any, place: str, name: str, variables: Variables) -> Any:
-    """Return the rendered value for a person to read, with stars for every secret in it."""
+    """Return the rendered value for a person to read, with stars for every secret in it.
+
+    `place` (file:line) and `name` identify the value in an error.
+    """
     plain = render(value, place, name, variables)
     if "{" not in str(value) and not isinstance(value, Vaulted | dict | list):
         return plain
@@ -213,7 +222,10 @@ def shown(value: Any, place: str, name: str, variables: Variables) -> Any:
 
 
 def render(value: Any, place: str, name: str, variables: Variables) -> Any:
-    """Return the rendered value. Raise ValueNotKnown if it needs a result that is not there yet."""
+    """Return the value with its templates rendered. Raise ValueNotKnown if it needs a step that has not run.
+
+    Raise UsageError for a bad template or an undefined variable. `place` (file:line) and `name` go in its message.
+    """
     try:
         rendered = variables.render(value, place, name)
         if _has_unknown(rendered):
@@ -231,7 +243,7 @@ def render(value: Any, place: str, name: str, variables: Variables) -> Any:
 
 
 def _has_unknown(value: Any) -> bool:
-    """Return whether a value holds one that only a real run will know."""
+    """Return whether a value is or contains an UnknownValue, the stand-in for what only a real run will know."""
     if isinstance(value, list | dict) and not isinstance(value, Constants):
         return any(map(_has_unknown, value.values() if isinstance(value, dict) else value))
     return isinstance(value, UnknownValue)

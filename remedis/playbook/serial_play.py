@@ -17,7 +17,7 @@ class SerialPlay:
         self.from_keyspaces: set[str] = set()  # the variables that hold a keyspace's result, or are made from one
 
     def begin_batch(self, later: Sequence[Host]) -> None:
-        """Begin the next batch of hosts. `later` are those that come after it."""
+        """Tell each step's rollout that a new batch of hosts begins, and keep `later`, the hosts after this batch."""
         self.later = later
         for rollout in self.rollouts.values():
             rollout.begin_batch()

@@ -70,7 +70,10 @@ class StepRunner:
         self._sharing: Sequence[Host] = ()  # under run_once: all hosts, which get what the first one sets
 
     def run(self, hosts: Sequence[Host]) -> dict[Host, list[Result]]:
-        """Run the step and register its result. Return the hosts whose failure is not ignored, with their results."""
+        """Run the step and register its result. Return the hosts whose failure is not ignored, with their results.
+
+        A pause or a run_once step runs on the first host only, and its outcome counts for all.
+        """
         engine, step = self._engine, self._step
         start = len(engine.report.results)
         if step.task == "pause" or self._is_on("run_once", hosts[0]):
@@ -115,9 +118,9 @@ class StepRunner:
 
     @contextmanager
     def _check_mode(self) -> Iterator[None]:
-        """Run the block as a check if the step has `check_mode: true` on any host.
+        """Run the `with` block as a check if the step has `check_mode: true` on any host.
 
-        In a check, `check_mode: false` lets only a task that reports run for real.
+        Under --check, `check_mode: false` makes a read-only task run for real. It never lets a task change a server.
         """
         engine, request = self._engine, self._engine.request
         check_modes = {self._is_on("check_mode", each) for each in self._turns}
@@ -134,7 +137,10 @@ class StepRunner:
             engine.request = request
 
     def _items(self, hosts: Sequence[Host]) -> dict[Host, Sequence[Any]]:
-        """Return each host's items of the loop, and record the outcome of a host that has none."""
+        """Return each host's items of the loop.
+
+        Report a host as skipped if its loop is empty, and as failed if its loop cannot be rendered.
+        """
         items: dict[Host, Sequence[Any]] = {}
         ends: dict[Host, tuple[Status, str]] = {}
         for host in hosts:
@@ -153,7 +159,10 @@ class StepRunner:
         return items
 
     def _loop(self, items: Mapping[Host, Sequence[Any]]) -> None:
-        """Run the loop's items in turn, each on all its hosts together, and keep the outcomes. End early at a stop."""
+        """Run the step for the first item of every host, then for the second, and so on, and store the outcomes.
+
+        End early if the run is stopped.
+        """
         for index in range(max(map(len, items.values()), default=0)):
             self._index = index
             due = {host: some[index] for host, some in items.items() if index < len(some)}
@@ -198,7 +207,10 @@ class StepRunner:
         return outcomes
 
     def _apply_conditions(self, host: Host, item: Any, outcome: Outcome, attempt: int) -> float | None:
-        """Apply failed_when and until. Return the seconds to wait before the next attempt, or None if there is none."""
+        """Test failed_when and until on an attempt. Return the seconds to wait before a retry, or None for no retry.
+
+        failed_when sets or clears the outcome's failure. The outcome also fails when the retries are used up.
+        """
         source = self._step.source
         if all(result.status == "skipped" for result in outcome.results):
             return None
@@ -225,7 +237,7 @@ class StepRunner:
     def _run_item(self, due: Mapping[Host, Any]) -> dict[Host, Outcome]:
         """Run the step once on each host in `due`, which maps a host to its item of the loop. Return their outcomes.
 
-        All hosts get one time from now(), or each member of a keyspace would have options and work of its own.
+        now() gives all hosts the same time. Otherwise the members of a keyspace would differ, and each repeat the work.
         """
         moment = time.time()
         with self._facts.at(moment):
@@ -235,7 +247,10 @@ class StepRunner:
         return outcomes
 
     def _run_calls(self, due: Mapping[Host, Any]) -> dict[Host, Outcome]:
-        """Render the step for each host and its item, run it, and return the hosts' outcomes."""
+        """Render and run the step for each host in `due`, which maps a host to its loop item. Return their outcomes.
+
+        A host is skipped if its condition is false, and fails if the step cannot be rendered for it.
+        """
         variables = {host: self._variables(host, item) for host, item in due.items()}
         calls: dict[Host, Call] = {}
         errors: dict[Host, str] = {}
@@ -268,7 +283,10 @@ class StepRunner:
     def _at_times(
         self, times: Sequence[float], operation: Operation[Any], host: Host, item: Any
     ) -> list[Operation[Any]]:
-        """Return the other operations that now() would have given this host at these earlier times."""
+        """Render the step with now() at each of `times`, and return the operations, up to one that equals `operation`.
+
+        `times` are when earlier batches of hosts ran the step. The list is empty if the options do not depend on now().
+        """
         others = []
         for moment in times:
             with self._facts.at(moment), suppress(UsageError):
@@ -330,13 +348,13 @@ class StepRunner:
 
     @property
     def _key(self) -> Hashable:
-        """What identifies this step and loop item in every batch of `serial`."""
+        """The key of this step and loop item in SerialPlay's rollouts. It is the same in every batch of hosts."""
         return id(self._step), self._arguments.positions or repr(self._arguments.item), self._index
 
     def _rollout(self, assigned: Mapping[Host, Operation[Any]]) -> Rollout | None:
-        """Update and return the Rollout that tracks this step and loop item across the batches of `serial`.
+        """Return the Rollout that tracks this step and loop item across the batches of `serial`, or None for one batch.
 
-        Return None if the play has only one batch of hosts.
+        First add the hosts of this batch and of later ones to it, so that limits such as max_keys cover them all.
         """
         if not self._serial:
             return None
@@ -414,14 +432,17 @@ class StepRunner:
         return Outcome([self._engine.add_result(Result(self._step.task, host.name, status, message))])
 
     def _registered(self, turns: Sequence[tuple[Any, Outcome]], results: list[Result]) -> dict[str, Any]:
-        """Return the value for `register`. For a loop, `results` in it has an entry for each item."""
+        """Return the value for `register` on one host. For a loop, `results` in it has an entry for each item.
+
+        `turns` are the host's (loop item, outcome) pairs, and `results` are the results of all those outcomes.
+        """
         if "loop" not in self._step.source and turns:
             return turns[0][1].as_registered()
         each = [{**outcome.as_registered(), "item": item} for item, outcome in turns if item is not NO_ITEM]
         return Outcome(results, {"results": each}).as_registered()
 
     def _would_change(self) -> bool:
-        """Return whether any result so far has the status `changed`."""
+        """Return whether any step of the run so far has reported `changed`, which in a check means "would change"."""
         return any(result.status == "changed" for result in self._engine.report.results)
 
     def _mark_result_check_only(self) -> None:
@@ -448,9 +469,9 @@ class StepRunner:
 
 
 def stops_before(engine: Engine, step: PlaybookStep, hosts: Sequence[Host]) -> bool:
-    """Return whether the run must stop before this step, and record the step as unfinished if so.
+    """Return whether a signal or --max-runtime has stopped the run, so that this step must not start.
 
-    A run that stops between two steps has work left, although each step that it began is done.
+    If no result is unfinished yet, report the step as unfinished on `hosts`, to show that work is left.
     """
     engine.report.stopped = reason = engine.control.reason
     if reason and not any(result.unfinished for result in engine.report.results):

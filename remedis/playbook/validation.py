@@ -113,7 +113,10 @@ class _Validator:
     def _check_include(
         self, play: Play, include: Include, host: Host, arguments: IncludeArguments, is_certain: bool
     ) -> None:
-        """Validate the steps of an included file, for each item of the include's loop on one host."""
+        """Validate the steps of an included file, for each item of the include's loop on one host.
+
+        If not `is_certain`, the include may be skipped, so the variables that its steps set may be undefined later.
+        """
         for item, variables, call in self._turns(play, include.step, host, arguments):
             _, items = self._book.included(include, variables)
             inside = arguments.entering(include.step, item)
@@ -122,9 +125,10 @@ class _Validator:
     def _check_step(
         self, play: Play, step: PlaybookStep, hosts: Sequence[Host], arguments: IncludeArguments, is_certain: bool
     ) -> None:
-        """Validate a step on each host, and note whether it needs confirmation, what it sets, and its files.
+        """Validate a step on each host, and set `needs_confirmation` if the step needs it.
 
-        If not `is_certain`, the step may be skipped, so the variables that it sets may be undefined later.
+        Its registered variable gets a stand-in, which may be undefined if the step is not certain to run.
+        The files that it names are noted, since a later step cannot be checked against a file that is not written yet.
         """
         files: set[Path] = set()
         for host in hosts:

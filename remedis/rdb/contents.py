@@ -156,7 +156,10 @@ class DumpContents(Dump):
         return cursor
 
     def _items(self, key: DumpedKey, cursor: DumpCursor) -> Iterator[list[Any]]:
-        """Return a value's items in batches. A type that only a server can read gives one payload for RESTORE."""
+        """Return an iterator over batches of the key's items, read from `cursor`, which is at the value's start.
+
+        A type that only a server can read, such as a module's, gives one payload for RESTORE.
+        """
         if key.code == 0:
             return _pieces(cursor)
         if key.code in _PLAIN_TYPES:
@@ -216,7 +219,7 @@ class DumpContents(Dump):
 
 @contextmanager
 def _damage(cursor: DumpCursor, what: str, start: int) -> Iterator[None]:
-    """Turn an IndexError or a ValueError in the block into Damaged, at the offset `start`."""
+    """Raise Damaged, saying that `what` is damaged at offset `start`, if the block raises IndexError or ValueError."""
     try:
         yield
     except (IndexError, ValueError):
@@ -234,7 +237,7 @@ def _unpacked(cursor: DumpCursor, encoding: str) -> list[bytes]:
 
 
 def _require_scores(cursor: DumpCursor, scores: list[bytes], start: int) -> None:
-    """Raise Damaged unless each score is a number. Infinity counts as one, and NaN does not."""
+    """Raise Damaged at offset `start` unless each score is a number. Infinity counts as one, and NaN does not."""
     try:
         if not any(map(math.isnan, map(float, scores))):
             return
@@ -259,7 +262,7 @@ def _gathered(runs: Iterator[list[bytes]]) -> Iterator[list[bytes]]:
 
 
 def _node(cursor: DumpCursor, code: int) -> list[bytes]:
-    """Read one node of a quicklist, and return its elements."""
+    """Read one node of a quicklist, and return its elements. The RDB type `code` tells a ziplist from a listpack."""
     if code == 14:
         return _unpacked(cursor, "ziplist")
     is_plain = cursor.length() == 1  # one big element, in a node of its own
@@ -267,7 +270,7 @@ def _node(cursor: DumpCursor, code: int) -> list[bytes]:
 
 
 def _element(cursor: DumpCursor, code: int) -> list[bytes]:
-    """Read one element: a member, a field and its value, or a member and its score."""
+    """Read one element, and return [member], [field, value] or [member, score], as the RDB type `code` says."""
     name = cursor.string()
     if code in (1, 2):
         return [name]
@@ -293,7 +296,7 @@ def _pieces(cursor: DumpCursor) -> Iterator[list[bytes]]:
 
 
 def _entries(cursor: DumpCursor) -> Iterator[list[Any]]:
-    """Yield a stream's entries, a node at a time."""
+    """Read a stream's nodes, and yield each one's entries as a list of [id, [field, value, ...]]."""
     for _ in range(cursor.count()):
         start = cursor.at
         first_id = cursor.string()

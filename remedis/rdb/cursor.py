@@ -24,7 +24,7 @@ class DumpCursor:
         self.at = 0
 
     def damaged(self, cause: str, at: int | None = None) -> Damaged:
-        """Return the error for a damaged dump, with the file's name and the offset."""
+        """Return a Damaged error with the file's name, the offset `at` (by default the cursor's) and the cause."""
         return Damaged(f"{self.name}: at offset {self.at if at is None else at:d}: {cause}")
 
     def skip(self, size: int) -> None:

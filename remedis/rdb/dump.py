@@ -122,9 +122,10 @@ class Dump:
                 expires_at = None
 
     def _skim(self, page: DumpPage, detail_from: int) -> None:
-        """Add consecutive small keys whose value is one string to the page, and move the cursor past them.
+        """Add consecutive keys whose value is one string or compact blob to the page, and move the cursor past them.
 
-        It stops at any other key, or when the page is full. Most of a dump is such keys, so this is the fast path.
+        It stops at a key of `detail_from` bytes or more, at any other kind of key, or when the page is full.
+        Most of a dump is such keys, so this is the fast path.
         """
         data = self._data
         at = self._cursor.at
@@ -165,7 +166,10 @@ class Dump:
         self._cursor.skip(at - self._cursor.at)
 
     def _read_key(self, code: int, page: DumpPage, expires_at: int | None, detail_from: int) -> None:
-        """Read one key and add it to the page, in full if it takes at least `detail_from` bytes of memory."""
+        """Read one key of RDB type `code`, and add its name, its estimated size and whether it has a TTL to the page.
+
+        A key of at least `detail_from` bytes also gets a full record in `page.big`. Raise Damaged for an unknown type.
+        """
         cursor = self._cursor
         start = self._cursor.at - 1
         if code > 28 or code in (6, 8):
@@ -187,14 +191,17 @@ class Dump:
         page.sizes.append(value.size)
 
     def _unknown(self, code: int, at: int) -> Damaged:
-        """Return the error for a type of value that cannot be read."""
+        """Return the Damaged error for an RDB type `code`, found at offset `at`, that remedis cannot read."""
         if code == 6:
             return self._cursor.damaged("module data from before Redis 4.0 can be read only by its module", at)
         cause = "newer than this remedis" if self._too_new else "damaged"
         return self._cursor.damaged(f"there is no value type {code}; the file is {cause}", at)
 
     def _skip_opcode(self, code: int) -> bool:
-        """Read past an opcode's data. Return False, having read nothing, for any other code."""
+        """Move past the data of a metadata opcode, such as AUX, a function or a key's idle time, and return True.
+
+        An AUX field is noted in `facts`. Return False, having read nothing, for any other code.
+        """
         cursor = self._cursor
         match code:
             case 0xFA:

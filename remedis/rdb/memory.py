@@ -18,7 +18,7 @@ def allocated(size: int) -> int:
 
 
 def _sds(length: int) -> int:
-    """Return the bytes of a string with its header and its terminator."""
+    """Return the bytes of an SDS string of this length with its header and terminator, before the allocator rounds."""
     return length + (2 if length < 32 else 4 if length < 253 else 6 if length < 65_531 else 10)
 
 
@@ -56,7 +56,7 @@ class Model:
         return _DICT_ENTRY + 16 + allocated(_sds(length))
 
     def blob(self, length: int) -> int:
-        """Return the bytes of a listpack or a ziplist inside a list or a stream."""
+        """Return the memory that a listpack or a ziplist of `length` bytes takes inside a list or a stream."""
         exact = self._counts_requested_bytes or self.version < (7,)
         return length if exact else allocated(length)
 

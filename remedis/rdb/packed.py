@@ -68,7 +68,7 @@ def ziplist(blob: bytes) -> list[int]:
 
 
 def zipmap(blob: bytes) -> list[int]:
-    """Return the lengths of the fields and their values, in turn."""
+    """Return the length of each entry of a zipmap: a field, its value, the next field, and so on."""
     found: list[int] = []
     at = 1
     while (length := blob[at]) != _END:
@@ -82,7 +82,7 @@ def zipmap(blob: bytes) -> list[int]:
 
 
 def intset(blob: bytes) -> list[int]:
-    """Return the length of each number as text."""
+    """Return the length of each member of an intset as decimal text. Raise IndexError if it is damaged."""
     width, count = (int.from_bytes(blob[start : start + 4], "little") for start in (0, 4))
     if width not in (2, 4, 8) or len(blob) != 8 + width * count:
         raise IndexError

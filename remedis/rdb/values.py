@@ -82,7 +82,10 @@ class DumpValueReader:
         return self._collection(code, detail)
 
     def _collection(self, code: int, detail: bool) -> Value | None:
-        """Read a value that is no string or plain blob, by its type code. Return None for an unknown code."""
+        """Move past a value that is no string or plain blob, and return its type, encoding and estimated size.
+
+        Return None for an unknown type code. With `detail`, compact encodings are unpacked to count their elements.
+        """
         cursor = self._cursor
         match code:
             case 1 | 2:
@@ -128,7 +131,10 @@ class DumpValueReader:
         return size
 
     def _blob(self, blob: Blob, detail: bool) -> Value:
-        """Size a value in a compact encoding. Only with `detail` is it unpacked, to count its elements."""
+        """Move past a value in a compact encoding, and return its type, encoding and size in memory.
+
+        With `detail` it is unpacked, to add its number of elements and the length of its largest.
+        """
         if not detail:
             return Value(blob.type, blob.encoding, allocated(self._cursor.skip_string()))
         length, entries = self._unpack(blob.entries)

@@ -29,9 +29,9 @@ class Approval:
     found: set[str] = field(default_factory=set)  # the hosts of the origins that a job has met
 
     def covers(self, context: PlanContext) -> bool:
-        """Return whether the job may run. In an undo, it must be on a server or keyspace that the undone run changed.
+        """Return whether the job may run here: in an undo, only on a server or keyspace that the undone run changed.
 
-        Note those that match as found, for `missed`. Outside an undo, the answer is always True.
+        Outside an undo, it is always True. The undone run's hosts that match are added to `found`, for `missed`.
         """
         if self.origins is None or context.scope is Scope.LOCAL:
             return True
@@ -49,7 +49,10 @@ class Approval:
         return record["run"] if record and record["run_ids"] == sorted(context.identity().run_ids) else None
 
     def note_done(self, context: PlanContext) -> None:
-        """Record that this run has done a step which must not run twice on these server processes."""
+        """Record in the state folder that this run has done the subtask on these server processes, for `done_by`.
+
+        Only a subtask that must not run twice, and so has a `once` name, is recorded.
+        """
         if self.once and (run_ids := sorted(context.identity().run_ids)):
             record = {"run": context.run.state.run_id, "run_ids": run_ids}
             Records(context.run.state).put(context.owner, f"done:{self.once}", record)
@@ -62,15 +65,19 @@ class Approval:
                     section.used = True
 
     def missed(self, subtask: Subtask) -> list[str]:
-        """Return the hosts that the subtask was to work on, and that no job has met."""
+        """Return the names of the hosts that the subtask was to work on, but for which no job has run.
+
+        They come from its approved plan, or else from the run that it undoes.
+        """
         if subtask.plan and subtask.plan is self.approved:
             return sorted({section.host for section in subtask.plan.sections if section.counts and not section.used})
         return sorted({origin.host for origin in subtask.origins or ()} - self.found)
 
     def attach(self, operation: Operation[Any], context: PlanContext) -> None:
-        """Give the context its section of the approved plan, and a new section of the plan that is being made.
+        """Set `context.approved` to the job's section of the approved plan, and `context.planned` to a new section.
 
-        Note the rules that exceed their bound. Raise Failure if the approved plan has no valid section for the job.
+        Each is set only if the run has such a plan, and neither for a report. Rules with more items than their bound
+        go into `context.job.over_limit`. Raise Failure if the approved plan has no valid section for the job.
         """
         if not (self.planned or self.approved) or operation.behaviour.impact is Impact.REPORTS:
             return
@@ -103,7 +110,10 @@ class Approval:
 def _approved_section(
     plan: Plan, operation: Operation[Any], identity: KeyspaceIdentity, context: PlanContext
 ) -> JobPlan:
-    """Return this job's section, marked as used. Raise Failure if none fits, or it is outdated or failed."""
+    """Return the approved plan's section for this task, options and identity, and mark it as used.
+
+    Raise Failure if there is none, if its planning failed, or if a server was restarted after the plan was made.
+    """
     task, released = operation.task(), operation.released_options_for(context.host)
     sections = plan.sections_for(task, operation.options_for(context.host))
     if not sections and released:

@@ -45,7 +45,7 @@ class KeptConnections:
         self.resources: dict[str, JobResources] = {}
 
     def jobs_for(self, assigned: Mapping[Host, Operation[Any]]) -> list[JobSpec | Result] | None:
-        """Return the kept jobs, with the operations in `assigned`.
+        """Return the jobs kept from the loop's previous item, each with its host's new operation from `assigned`.
 
         If the jobs are too old, or were made for other hosts or work, close their connections and return None.
         """
@@ -74,7 +74,11 @@ class KeptConnections:
 
 
 def can_keep(assigned: Mapping[Host, Operation[Any]]) -> bool:
-    """Return whether the jobs for these hosts can be used again for a loop's next item."""
+    """Return whether a loop's next item may reuse the jobs and connections of these hosts.
+
+    All hosts must have the same operation, in the scope SERVER or KEYSPACE. Its jobs must be free to run in parallel,
+    and must not need to overlap.
+    """
     first, *others = assigned.values()
     is_plain = first.behaviour.scope in _KEPT_SCOPES and first.order is Order.TOGETHER
     must_overlap = first.behaviour.endless or first.behaviour.all_at_once
@@ -82,5 +86,5 @@ def can_keep(assigned: Mapping[Host, Operation[Any]]) -> bool:
 
 
 def _shape(assigned: Mapping[Host, Operation[Any]]) -> object:
-    """Return what must be equal for two items of a loop to share their jobs."""
+    """Return each host with its behaviour, database and lock name. Loop items share jobs only if these are equal."""
     return [(host, each.behaviour, each.database(host), each.lock_name()) for host, each in assigned.items()]

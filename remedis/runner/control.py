@@ -40,7 +40,7 @@ class Control:
             self._signalled.wait(min(seconds, self._deadline - time.monotonic()))
 
     def sleep(self, seconds: float = 0.0) -> None:
-        """Wait, or raise Stopped as soon as the run is to end."""
+        """Sleep for `seconds`, but raise Stopped as soon as the run is to stop. With 0, only check for a stop."""
         self.wait(seconds)
         if self.stopping:
             raise Stopped

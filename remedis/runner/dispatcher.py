@@ -78,8 +78,9 @@ class Dispatcher:
     def _with_kept(
         self, kept: KeptConnections, assigned: Assignment, planner: JobPlanner
     ) -> tuple[JobPlanner, list[Result]]:
-        """Run the jobs kept from a loop's previous item, or plan and keep new ones. Return planner and results.
+        """Run the jobs kept from a loop's previous item. If they do not fit, run and keep new ones from `planner`.
 
+        Return the planner that made the jobs, and their results.
         Close the kept connections if a job fails or is unfinished.
         """
         if (jobs := kept.jobs_for(assigned)) is None:
@@ -91,7 +92,10 @@ class Dispatcher:
         return kept.planner, results
 
     def _one_at_a_time(self, planner: JobPlanner, order: Order) -> list[Result]:
-        """Run the jobs by rank. With UNTIL_A_FAILURE or --serial, skip the rest once one has failed."""
+        """Run the jobs one at a time, sorted by the task's `rank`, and return the results of all hosts.
+
+        With UNTIL_A_FAILURE or --serial, skip the remaining jobs once one has failed.
+        """
         items = in_rolling_order(planner).values()
         results = self._in_parallel([item for item in items if isinstance(item, Result)], planner.selected)
         jobs = sorted(
@@ -140,7 +144,11 @@ class Dispatcher:
                 raise
 
     def _work(self, spec: JobSpec, earlier: list[Future[Result]], selected: Mapping[str, Host]) -> Result:
-        """Wait for the earlier jobs, run this one and show its result. Raise UsageError if a local task fails."""
+        """Wait for the `earlier` jobs, then run this job with a context of its own, and show and return its result.
+
+        Its lock and connections are then released, unless a loop keeps them. Raise UsageError if a local task fails.
+        `selected` has all hosts of the run, by name.
+        """
         wait(earlier)
         operation = spec.operation
         lock_name = None if self._run.check else operation.lock_name()
@@ -177,7 +185,10 @@ def _not_started(job: JobSpec, failed: str) -> Result:
 
 
 def in_rolling_order(planner: JobPlanner) -> dict[str, JobSpec | Result]:
-    """Return the jobs by host, in the inventory's order, except that replicas come just before their primary."""
+    """Return each host's job, or its result if it has no job, by name and in the order for a rolling change.
+
+    That is the inventory's order, except that replicas come just before their primary.
+    """
     items = {(item.host if isinstance(item, Result) else item.host.name): item for item in planner}
     queue: dict[str, JobSpec | Result] = {}
     for name in sorted(items, key=planner.positions.__getitem__):

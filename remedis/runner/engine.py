@@ -87,7 +87,7 @@ class Engine:
 
     @property
     def fleet_flags(self) -> dict[str, Any]:
-        """The shared flags that select these hosts again."""
+        """The inventory or URLs, and the limit, as flags by name, with which a later run selects the same hosts."""
         limit = {"limit": self.settings.limit} if self.settings.limit else {}
         return {**self._fleet.source, **limit} if self._fleet else {}
 
@@ -113,9 +113,10 @@ class Engine:
         rollout: Rollout | None = None,
         files: ReportFiles | None = None,
     ) -> list[Result]:
-        """Run one task on its hosts, and return the results that it has added to the report.
+        """Run one task on its hosts, under the heading `title`, and return the results that it adds to the report.
 
-        `files` has what the same step has reported on other hosts. A rollout brings its own.
+        For a playbook step that takes its hosts in batches, `rollout` has what the earlier batches have done.
+        Without a rollout, `files` has the report files of the step's other hosts, so that they are not overwritten.
         """
         start = len(self.report.results)
         request = self.request
@@ -191,7 +192,11 @@ class Engine:
                 raise UsageError(str(problem)) from None
 
     def _run(self, assigned: Assignment, title: str | None, approval: Approval) -> None:
-        """Check and run one task, or a composite's subtasks, and add the results to the report."""
+        """Validate and run one task on its hosts, or a composite's subtasks, and add the results to the report.
+
+        A task with bounds is first planned on all hosts. After the jobs, its tables and files are delivered.
+        `title` is its heading on the screen, and `approval` has the plans that its jobs make or must keep to.
+        """
         first = next(iter(assigned.values()))
         self.origins = {}
         with self._new_run(check=self.settings.check) as run:
@@ -225,7 +230,10 @@ class Engine:
         self.report.stopped = self.control.reason
 
     def _warn_of_unbound_work(self, operation: Operation[Any], approved: Plan | None) -> None:
-        """Warn that a plan may miss some of this task's work, if another task changes the servers before it."""
+        """Warn if another task changes the servers before this one, in the plan that is being saved or applied.
+
+        This task was planned without those changes, so the plan may miss some of its work.
+        """
         task = operation.task()
         if planned := self.request.planned:
             with_work = planned.tasks_with_work
@@ -238,9 +246,9 @@ class Engine:
             )
 
     def _require_confirmation(self, assigned: Assignment) -> None:
-        """Raise UsageError if a step changes data and the run was not confirmed.
+        """Raise UsageError if a task needs confirming, and the run has no --yes, --check or approved plan.
 
-        A playbook's validation can only predict which steps will run.
+        This is checked at each step, since a playbook's validation can only predict which steps will run.
         """
         is_confirmed = self.settings.check or self.settings.yes or self.request.approved is not None
         if not is_confirmed and any(operation.needs_confirmation for operation in assigned.values()):
@@ -272,9 +280,10 @@ class Engine:
                     self.add_result(Result(composite.task(), host, "failed", message))
 
     def _plan_within_bounds(self, assigned: Assignment, approval: Approval) -> None:
-        """Plan all hosts quietly, those of later batches too, and count the items under each bound.
+        """Plan all hosts quietly before any change, to count how many items each bounded rule would change.
 
-        Put that plan and its totals into `approval`, so that the jobs which follow are held to them.
+        The hosts of later `serial` batches count too. The plan and its totals go into `approval`,
+        so that the jobs which follow are held to them.
         """
         rollout = self.request.rollout or Rollout()
         later = {} if rollout.foreseen else rollout.later
@@ -298,7 +307,10 @@ class Engine:
 
     @contextmanager
     def _new_run(self, *, check: bool) -> Iterator[Run]:
-        """Yield the state that one task's hosts share, and close what the task has opened afterwards."""
+        """Yield a new Run, the state that one task's hosts share. Afterwards, close what the task has opened in it.
+
+        With `check`, the Run only plans.
+        """
         settings = self.settings
         run = Run(
             self.state,
@@ -402,7 +414,7 @@ class Engine:
 
 
 def _selection(assigned: Assignment, request: Request) -> set[str]:
-    """Return the names of a task's hosts, with those of the other batches of its rollout."""
+    """Return the names of a task's hosts, and of those in the other batches of its play's `serial`."""
     return {host.name for host in assigned} | (request.rollout.hosts if request.rollout else set())
 
 

@@ -25,7 +25,8 @@ class GoalKeeper:
     def resolve(self, of_earlier_batch: Any) -> None:
         """Set the job's goal to that of the approved plan, or else to what the task's `resolve_goal` returns.
 
-        The task is given the goal `of_earlier_batch` of hosts or, if that is None, the goal of an unfinished run.
+        The task is offered `of_earlier_batch`, its goal in an earlier batch of hosts, or else an unfinished run's goal.
+        The goal also goes into any plan that is being made.
         """
         context = self._context
         if context.approved and context.approved.section.goal is not None:

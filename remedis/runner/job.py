@@ -116,7 +116,7 @@ class Job:
         return self._conclude(problem)
 
     def _find_keyspace(self) -> None:
-        """Connect to the keyspace, and wait a little if it is unsettled.
+        """Read the keyspace's topology, and retry for up to 3 s after a TransientError other than Unreachable.
 
         A run may begin in the middle of a failover, while the servers contradict each other.
         """
@@ -167,13 +167,20 @@ class Job:
         return {shard.primary.name for shard in self._context.keyspace.topology.shards}
 
     def _earlier_job(self) -> EarlierJob | None:
-        """Return the job that this step ran on the same keyspace in an earlier batch of hosts."""
+        """Return the job that this step ran on the same keyspace in an earlier batch of hosts, or None.
+
+        It is always None for a task that need not be done just once for each keyspace.
+        """
         if self._rollout and self._is_done_once:
             return self._rollout.earlier_job(self._operation, self._context)
         return None
 
     def _begin(self, earlier_goal: Any) -> None:
-        """Take the lock, and resolve the goal."""
+        """Take the lock and resolve the goal before the first plan. `earlier_goal` is an earlier batch's, or None.
+
+        Also note the job for later batches of hosts. A task that takes its keys from an approved plan
+        inherits that plan's findings and counts.
+        """
         context = self._context
         if not (self._is_in_loop and self._lock and self._lock.is_held()):
             self._take_lock()
@@ -189,9 +196,9 @@ class Job:
             self._recorder.inherit(context.approved.section)
 
     def _converge(self) -> None:
-        """Plan and apply until a pass ends with no fault and no change of topology.
+        """Plan and apply in passes, until one ends with no fault and no change of topology.
 
-        Raise Failure if the passes go on beyond --recover-for, and are too many or change nothing.
+        Raise Failure once --recover-for has passed, if there have been 100 passes, or 5 in a row without a change.
         """
         unsettled_since = None
         fruitless = 0
@@ -244,10 +251,10 @@ class Job:
         return None
 
     def _has_moved(self, fingerprint: object, run_ids: set[str], *, changed: bool) -> bool:
-        """Read the topology again, and return whether it differs from the `fingerprint` taken before the pass.
+        """Read the topology again, and return whether keys may have moved during the pass, and so been missed.
 
-        A migrating slot counts too, if the pass has `changed` anything. Either can have hidden keys from the pass.
-        For a task that names its keys, only the loss of one of the primaries in `run_ids` counts.
+        They may if `fingerprint`, from before the pass, differs now, or if the pass `changed` keys and a slot is open.
+        For a task that names its keys, only the loss of a primary whose run id is in `run_ids` counts.
         """
         router = self._context.keyspace.router
         router.refresh()
@@ -300,7 +307,10 @@ class Job:
             self._context.planned.add(step.plan_items(), self._context.database)
 
     def _write_ahead(self, step: Step[Any]) -> None:
-        """Write the audit line and the undo record before a step, so that even a killed run can be undone."""
+        """Write a step's undo record to the history before the step runs, so that even a killed run can be undone.
+
+        Equal records are written once. Before the first step, also store the goal and note the start in the audit log.
+        """
         if not self._started:
             self._recorder.log({"started": True})
             self._goal.store()
@@ -315,7 +325,11 @@ class Job:
             self._undo_records.add(undo_by)
 
     def _step(self, step: Step[Any]) -> None:
-        """Apply one step and record its effects. After a fault, retry it if that is safe, or else raise PlanAgain."""
+        """Write a step's undo record, apply the step, and record what it has done, even if it fails.
+
+        After a TransientError, reconnect. Then retry the step if it is idempotent, was short, and the servers are
+        the same. Otherwise raise PlanAgain.
+        """
         if self._writes:
             self._write_ahead(step)
         try:
@@ -347,7 +361,11 @@ class Job:
                 self._handle(event, planning=False)
 
     def _handle(self, event: Event, *, planning: bool) -> None:
-        """Act on an event: show progress and throttle, pause, write to the state folder, or record it in the result."""
+        """Act on one event that the task has yielded. `planning` says that it is from `plan` or `verify`.
+
+        Progress is shown and throttled, a Pause sleeps, and Bookkeeping writes to the state folder, except in a check.
+        Any other event is recorded in the result.
+        """
         if isinstance(event, Progress):
             if not planning and event.so_far and event.so_far != self._so_far:
                 self._so_far = event.so_far
@@ -368,9 +386,9 @@ class Job:
                 self._observer.news(self._name, event)
 
     def _pace(self) -> None:
-        """Wait for the throttle, which may raise Stopped, and take the lock again if it was lost.
+        """Wait for the pause file and lagging replicas, raise Stopped if the run is to end, and retake a lost lock.
 
-        The throttle is skipped during an outage that the job has begun.
+        While the job itself keeps clients from writing (`job.outage`), it neither waits nor stops.
         """
         writing = self._writes_to_keyspace and self._started and not self._context.session.done_writing
         writing &= self._behaviour.scope is not Scope.GROUP  # such a task waits for its replicas itself
@@ -433,7 +451,7 @@ class Job:
             self._recorder.record(warning)
 
     def _wait(self, seconds: float, reason: str) -> None:
-        """Sleep, with the reason on the screen."""
+        """Show `reason` on the screen and sleep. Raise Stopped if the run is to end, except during the job's outage."""
         is_stop_put_off = self._context.job.outage and self._control.stopping
         self._say_waiting(f"{reason}; the run stops once clients can write again" if is_stop_put_off else reason)
         self._sleep(seconds)
@@ -446,11 +464,13 @@ class Job:
             self._control.sleep(seconds)
 
     def _say_waiting(self, reason: str) -> None:
+        """Show on the screen why this host's job waits."""
         self._observer.waiting(self._name, reason)
 
     def _conclude(self, problem: str) -> Result:
-        """Complete and return the result. `problem` is the message of the error that ended the job, or ''.
+        """Fill in the result's status, message, counts and findings, and return it. A plan being made gets it too.
 
+        `problem` is the message of the error that ended the job, or ''.
         A critical finding makes a task that writes fail.
         """
         result, recorder = self._result, self._recorder

@@ -78,7 +78,11 @@ class JobPlanner:
                     yield Result(operation.task(), host.name, "skipped", f"same group as {first}", same_as=first)
 
     def _jobs_by_answers(self) -> Iterator[JobSpec | Result]:
-        """Identify all hosts and their peers in parallel, and yield jobs and results as the answers come."""
+        """Ask all hosts for their roles in parallel, and yield each group's jobs once its members have answered.
+
+        Hosts that an answer names, such as a Sentinel's servers, are asked too.
+        A host that gets no job, as when it is down or a Sentinel, yields a result instead.
+        """
         with ThreadPoolExecutor(_PARALLEL_CONNECTIONS) as pool:
             pending = {pool.submit(self._identify, host): host for host in self._assigned}
             while pending:
@@ -109,9 +113,10 @@ class JobPlanner:
         yield from map(self._not_found, self._misleading)
 
     def _is_who_it_should_be(self, member: Member) -> bool:
-        """Return whether an unlisted peer shares the data of the server that named it, and note its run id if so.
+        """Return False if `member` is an unlisted peer whose address has led to the wrong server, as it can behind NAT.
 
-        Behind a sidecar or NAT, a peer's address can lead to any server. A host that no server named always passes.
+        The right one is another process with the data of the server that named it, or is in its first sync.
+        The run id of each member that passes is noted, for `_not_found`.
         """
         if namer := self._named_by.get(member.host.name):
             # A replica takes its primary's replication id only with its first sync.
@@ -155,9 +160,9 @@ class JobPlanner:
             session.close()
 
     def _new_hosts(self, host: Host, answer: Member | list[Host]) -> Iterator[Host]:
-        """Select and yield the new hosts in `host`'s answer: a Sentinel's servers, or a server's unlisted peers.
+        """Yield the hosts that `host`'s answer names and that are not selected yet, and add them to the selection.
 
-        Peers count only in the scope SERVER_AND_PEERS.
+        They are a Sentinel's servers or, in the scope SERVER_AND_PEERS, a server's peers that the inventory lacks.
         """
         operation = self._assigned[host]
         if isinstance(answer, Member):
@@ -204,7 +209,11 @@ class JobPlanner:
                 home += self._groups.pop(identity)
 
     def _jobs_of_group(self, identity: str) -> Iterator[JobSpec | Result]:
-        """Remove a group from those that wait, and yield its jobs, and a result for each member without one."""
+        """Yield the jobs of the group with the replication or keyspace id `identity`, and take it off the waiting list.
+
+        There is a job for each server (replicas first), for each shard or for the keyspace, as the task's scope says.
+        A member that needs no job of its own yields a result instead.
+        """
         group = sorted(self._groups.pop(identity), key=lambda member: self.positions[member.host.name])
         if self._assigned[group[0].host].behaviour.scope.is_per_server:
             replicas: list[str] = []
@@ -233,7 +242,10 @@ class JobPlanner:
                 earlier = (member.host.name,)
 
     def _shards(self, operation: Operation[Any], members: tuple[Member, ...]) -> Iterator[JobSpec | Result]:
-        """Yield a job for each primary and a skip for each other member, or a failure if the topology is unknown."""
+        """Read the topology, and yield a job for each shard's primary, and a skipped result for each other member.
+
+        If the topology cannot be read, yield one failed result instead.
+        """
         first = members[0].host
         session = Session(self._network)
         try:
@@ -254,10 +266,10 @@ class JobPlanner:
                 yield Result(operation.task(), name, "skipped", f"same keyspace as {other}", same_as=other)
 
     def _duplicate(self, identity: str, host: Host, what: str) -> Result | None:
-        """Return None if `host` is the first with these options for the server or keyspace `identity`, and note that.
+        """Return a skipped result if another host has the same job already. Otherwise claim the job, and return None.
 
-        Otherwise return a skipped result, or a failed one if the inventory asks for other values on the same server.
-        `what` is 'server' or 'keyspace'.
+        `identity` is the id of a 'server' or a 'keyspace', as `what` says. A job with other options is not the same.
+        The result is failed if the inventory lists one server twice, and asks for different values.
         """
         operation = self._assigned[host]
         if (first := self._served.setdefault((identity, repr(dict(operation))), host.name)) == host.name:
@@ -280,7 +292,10 @@ def _differ_by_inventory(assigned: Mapping[Host, Operation[Any]]) -> bool:
 
 
 def _identify_server_or_sentinel(host: Host, session: Session) -> Member:
-    """Identify a server or a Sentinel. A Sentinel follows nobody, and so is a group of its own."""
+    """Ask a host for its role, and return it as a Member, even if it is a Sentinel.
+
+    A Sentinel follows nobody, so it counts as a primary without replicas.
+    """
     server = connect_to_sentinel(host, session) if host.sentinel_service else session.connect(host.endpoint)
     if mode_of(server) != "sentinel":
         return identify(host, server)

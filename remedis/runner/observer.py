@@ -60,9 +60,11 @@ class ProgressOnly(Observer):
         self._observer = observer
 
     def progress(self, host: str, progress: Progress) -> None:
+        """Pass a host's progress on to the wrapped observer."""
         self._observer.progress(host, progress)
 
     def waiting(self, host: str, reason: str) -> None:
+        """Pass the reason why a host's job waits on to the wrapped observer."""
         self._observer.waiting(host, reason)
 
 
@@ -86,6 +88,7 @@ class HeldBack(ProgressOnly):
         """Hold back the end of a task until `show`, which may leave some of these results out."""
 
         def show() -> None:
+            """Pass the end of the task on to the wrapped observer, without the results that were dropped."""
             self._observer.hosts_done([result for result in results if id(result) not in self._dropped])
 
         self._held.append((None, show))
@@ -99,15 +102,19 @@ class HeldBack(ProgressOnly):
         self._held.append((None, partial(self._observer.view, view)))
 
     def news(self, host: str, finding: Finding) -> None:
+        """Pass a running task's finding on to the wrapped observer at once."""
         self._observer.news(host, finding)
 
     def warning(self, text: str) -> None:
+        """Pass a warning on to the wrapped observer at once."""
         self._observer.warning(text)
 
     def ask(self, prompt: str) -> str | None:
+        """Ask the operator through the wrapped observer at once, and return the answer, or None if nobody is there."""
         return self._observer.ask(prompt)
 
     def deliver(self, delivery: Delivery) -> None:
+        """Have the wrapped observer write a report's file or post a notice at once."""
         self._observer.deliver(delivery)
 
     def show(self, without: Sequence[Result]) -> None:

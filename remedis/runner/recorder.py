@@ -72,7 +72,10 @@ class Recorder:
         return any(finding.severity == "critical" for finding in self._findings.values())
 
     def record_all(self, effects: Sequence[Effect]) -> None:
-        """Record the effects of one step."""
+        """Add one step's changes and counts to the result, and write the changes to the audit log.
+
+        Several Change effects share one line of the log.
+        """
         changes = [effect for effect in effects if isinstance(effect, Change)]
         if len(changes) > 1:  # they share a line, which takes a fifth of the room
             self._list(changes, len(changes))
@@ -114,7 +117,7 @@ class Recorder:
             self.record(finding)
 
     def finish(self) -> None:
-        """Put the final counts and findings into the result, with a note on the findings that were left out."""
+        """Put the final counts and findings into the result. For those over the limit, add how many each code has."""
         self._seen.update(self._seen_by_plan - self._seen)
         self.result.counts = {name: self._seen[name] + self._done[name] for name in self._seen | self._done}
         self.result.findings = [*self._findings.values()] + [

@@ -20,11 +20,10 @@ class ReportFiles:
     def add(
         self, file: ReportFile, hosts: Collection[str], options: str, primaries: Mapping[str, set[str]]
     ) -> ReportFile:
-        """Keep the report on these hosts, and return the file to write.
+        """Remember the report `file` of these hosts, and return the file to write, joined with earlier hosts' reports.
 
-        Rows and metrics are joined with those of the earlier parts. Pages and playbooks cannot be, so each later one
-        gets a name such as report.part2.html. A retry on the same hosts replaces their part.
-        `primaries` has those of each host's keyspace. A key that is met again with the same `options` is listed once.
+        Only CSV and metrics can be joined. Other files get a name such as report.part2.html. A retry replaces its part.
+        A key is listed once per `options` and keyspace. `primaries` identifies each host's keyspace by its primaries.
         """
         parts = self._parts.setdefault(file.path, {})
         if isinstance(file, CsvFile):
@@ -43,7 +42,11 @@ class ReportFiles:
 
 
 def _by_key(file: CsvFile, options: str, primaries: Mapping[str, set[str]]) -> _Rows:
-    """Return a file's rows by their options, keyspace, database and key. A row without a key stands for itself."""
+    """Return a CSV file's rows, grouped by the Redis key that they are about, so that a later part can replace them.
+
+    A group is one digest of `options`, keyspace, database and key. Without a key column, only equal rows are grouped.
+    `primaries` has, by host, the names of its keyspace's primaries, which stand for that keyspace.
+    """
     grouped: _Rows = {}
     for row in file.rows:
         cells = dict(zip(file.header, row, strict=False))

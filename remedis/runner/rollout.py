@@ -61,9 +61,9 @@ class Rollout:
         self._current.append(EarlierJob(operation.work_for(context.host), context.identity(), context.goal, result))
 
     def forget(self, results: Sequence[Result]) -> None:
-        """Drop the jobs of an attempt that is repeated, so that later batches share only the last one's result.
+        """Drop this batch's jobs that have these results, because the step is about to be tried again.
 
-        A job that has changed nothing gives its part of the bounds back.
+        Later batches then see only the last attempt. A job that changed nothing no longer counts against the bounds.
         """
         gone = set(map(id, results))
         self._current = [job for job in self._current if id(job.result) not in gone]
@@ -72,9 +72,9 @@ class Rollout:
                 self.spent -= self.spent_by.pop(result.host, Counter())
 
     def missed_in_all_batches(self, subtask: str, missed_now: Collection[str]) -> list[str]:
-        """Record the hosts that a subtask has missed in this batch, and return those that every batch has missed.
+        """Note the hosts that this batch of a subtask did not find, and return those that no batch has found.
 
-        Before the last batch, return an empty list.
+        `subtask` is its title, and `missed_now` has the hosts' names. Before the last batch, return an empty list.
         """
         self._missed[subtask] = self._missed.get(subtask, set(missed_now)) & set(missed_now)
         return sorted(self._missed[subtask]) if self.is_last_batch else []

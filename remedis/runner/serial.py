@@ -12,7 +12,10 @@ T = TypeVar("T")
 
 
 def batch_sizes(serial: object, hosts: int) -> list[int]:
-    """Return the sizes of the batches of hosts, from a number, a percentage or a list of them, as in Ansible."""
+    """Return the batch sizes that Ansible's `serial` means: a number, a percentage of `hosts`, or a list of them.
+
+    Raise UsageError for any other value.
+    """
     sizes = []
     for size in serial if isinstance(serial, list) and serial else [serial]:
         if not (given := re.fullmatch(r"([1-9]\d{0,17})(%?)", str(size))):

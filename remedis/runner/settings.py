@@ -89,7 +89,10 @@ class Settings(Options):
         return Fleet(self.inventory, self.url, playbook_dir, passwords)
 
     def on_fleet(self, flags: Mapping[str, Any]) -> Self:
-        """Return a copy with the inventory, URLs and limit in an earlier run's `flags`. The operator's own win."""
+        """Return a copy that selects an earlier run's hosts, by the inventory, URLs and limit in that run's `flags`.
+
+        An --inventory, --url or --limit that the operator has given now takes precedence.
+        """
         earlier = Settings(**flags)
         update: dict[str, Any] = {} if self.url else {"limit": self.limit or earlier.limit}
         if not (self.inventory or self.url):

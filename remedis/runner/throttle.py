@@ -43,8 +43,9 @@ class Throttle:
         self._busy, self._rested_at = self._session.busy, time.monotonic()
 
     def wait(self, written_to: Sequence[ReadOnlyServer]) -> None:
-        """Wait while the pause file exists, a replica lags, or the lazy-free backlog has grown on these servers.
+        """Wait while the pause file exists, or while a primary in `written_to` needs a break from our writes.
 
+        It needs one while a replica lags beyond --max-lag, or its lazy-free backlog has grown.
         Raise Stopped if the run is to end.
         """
         self._control.sleep()
@@ -89,7 +90,10 @@ class _PrimaryHealth:
         self._backlog = 0
 
     def replica_lag(self, info: dict[str, str], allowed: float) -> str | None:
-        """Return a reason to wait if a replica is synchronising, or more than `allowed` seconds behind."""
+        """Return a reason to wait if a replica is syncing or more than `allowed` seconds behind, and otherwise None.
+
+        `info` is the primary's INFO replication. After new writes, this sends WAIT, so that replicas report at once.
+        """
         replicas = replicas_in(info)
         self.has_replicas = bool(replicas)
         if not replicas:
@@ -113,7 +117,7 @@ class _PrimaryHealth:
         return f"{name} is {format_duration(lag)} behind" if lag > allowed else None
 
     def growing_backlog(self, memory: dict[str, str]) -> str | None:
-        """Return a reason to wait if the lazy-free backlog has grown.
+        """Return a reason to wait if the lazy-free backlog in INFO `memory` has grown from above 0, or else None.
 
         Once it grows, wait until it is back where it was. A mere halt in its growth would let it creep up.
         """

@@ -47,7 +47,10 @@ def start_wallet(sandbox: Sandbox, *lines: str) -> list[LocalServer]:
 
 
 def move(sandbox: Sandbox, nodes: Servers) -> None:
-    """Save and stop those of these nodes that run, and start all with their data at new ports."""
+    """Restart these cluster nodes at new ports with their data, and wait until each marks the others as failing.
+
+    Those that run are saved first.
+    """
     for node in (each for each in nodes if each.process and each.process.poll() is None):
         wait_until(partial(node.call, "SAVE"), "the fork for the replica's sync has ended")
     for node in nodes:
@@ -61,14 +64,17 @@ def move(sandbox: Sandbox, nodes: Servers) -> None:
 
 
 def lose(lost: Servers, others: Servers) -> None:
-    """Stop these nodes, and wait until the others miss them."""
+    """Kill the `lost` cluster nodes, and wait until each of the `others` marks them as failing."""
     for node in lost:
         node.stop()
     await_missed(lost, others)
 
 
 def await_missed(lost: Servers, others: Servers) -> None:
-    """Wait until each of the others marks as many nodes as failing as are lost, not counting itself."""
+    """Wait until each of the `others` marks the `lost` cluster nodes as failing.
+
+    Only the number of failing nodes is compared. A node that is in both lists need not miss itself.
+    """
 
     def misses_them(other: LocalServer) -> bool:
         return sum(node.failing for node in read_nodes(other.client)) >= len({*lost} - {other})

@@ -24,7 +24,10 @@ class PracticeAuthority:
         self.issue(path, days_left=89)
 
     def issue(self, path: Path, days_left: float, address: str = HOST) -> None:
-        """Write a certificate to `path`, and its key beside it with the suffix .key."""
+        """Write a certificate that this CA has signed to `path`, and its key beside it with the suffix .key.
+
+        It is for the IP address `address`, and expires in `days_left` days.
+        """
         from cryptography import x509
         from cryptography.hazmat.primitives import hashes
         from cryptography.hazmat.primitives.asymmetric import ec

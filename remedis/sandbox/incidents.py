@@ -24,18 +24,21 @@ def send_all(server: LocalServer, commands: Iterable[Command], per_batch: int = 
 
 
 def fill(server: LocalServer, prefix: Command, count: int, element: Callable[[int], tuple[Argument, ...]]) -> None:
-    """Send the command `prefix` many times, with the arguments `element(n)` for each n below `count`, 500 at a time."""
+    """Add `count` elements to a server, by commands that begin with `prefix`, such as ("RPUSH", key).
+
+    `element(n)` gives the arguments of element n. Each command carries up to 500 elements.
+    """
     spans = (range(start, min(count, start + _PER_COMMAND)) for start in range(0, count, _PER_COMMAND))
     send_all(server, ((*prefix, *[part for number in span for part in element(number)]) for span in spans), 20)
 
 
 def coupon(number: int, size: int = 100) -> bytes:
-    """Return one element of the incident's list of coupons, padded to this size."""
+    """Return the coupon with this number as a JSON object, padded to `size` bytes."""
     return (b'{"coupon":%d,"terms":"' % number).ljust(size - 2, b"x") + b'"}'
 
 
 def profile(number: int) -> bytes:
-    """Return one user's profile, as the incident's hash has it."""
+    """Return the profile of the user with this number as a JSON object, for the big hash of profiles."""
     return b'{"name":"user %d","level":%d,"vip":false,"tags":["new","app"]}' % (number, number % 60)
 
 
@@ -45,17 +48,17 @@ def load_coupons(server: LocalServer, count: int = COUPON_COUNT, size: int = 100
 
 
 def load_ranking(server: LocalServer, count: int = RANKING_COUNT) -> None:
-    """Fill the incident's sorted set with so many players."""
+    """Add `count` players to the big sorted set `RANKING`, each with its number as its score."""
     fill(server, ("ZADD", RANKING), count, lambda number: (number, b"player:%d" % number))
 
 
 def load_profiles(server: LocalServer, count: int = PROFILE_COUNT) -> None:
-    """Fill the incident's hash with so many profiles."""
+    """Add `count` JSON profiles to the big hash `PROFILES`, each under its user's number."""
     fill(server, ("HSET", PROFILES), count, lambda number: (number, profile(number)))
 
 
 def load_small_keys(server: LocalServer, count: int, pattern: bytes = b"session:%d") -> None:
-    """Write so many small strings, named by the pattern."""
+    """Write `count` small strings. Each key's name is `pattern` with its number filled in."""
     fill(server, ("MSET",), count, lambda number: (pattern % number, b"value-%d" % number))
 
 
@@ -73,7 +76,10 @@ def fill_cache(server: LocalServer, share: float, policy: str = "allkeys-lru") -
 
 
 def load_incident_a(server: LocalServer, scale: float = 1.0) -> None:
-    """Load a big list, sorted set, hash and string, and reset the slowlog."""
+    """Load the keys of the big-key incident: a list, a sorted set, a hash and a string. Then reset the slowlog.
+
+    `scale` is the share of the incident's real numbers of elements that the three collections get.
+    """
     load_coupons(server, int(COUPON_COUNT * scale))
     load_ranking(server, int(RANKING_COUNT * scale))
     load_profiles(server, int(PROFILE_COUNT * scale))
@@ -82,7 +88,7 @@ def load_incident_a(server: LocalServer, scale: float = 1.0) -> None:
 
 
 def wallet_key(number: int) -> bytes:
-    """Return the name of one of the keys in the incident of the hot node."""
+    """Return the name of the `walletMember*` key with this number, as in the incident of the hot cluster node."""
     return b"walletMember5%017d" % number
 
 
@@ -97,7 +103,7 @@ def load_incident_b(primaries: Sequence[LocalServer], keys: int, skew: float = 1
 
 
 def fragment(server: LocalServer, keys: int) -> None:
-    """Make many keys, and delete four in five."""
+    """Fragment a server's memory: write `keys` strings, delete four in five, and wait until INFO shows the gaps."""
     send_all(server, (("SET", b"cached:%d" % number, b"x" * 200) for number in range(keys)))
     send_all(server, (("DEL", b"cached:%d" % number) for number in range(keys) if number % 5))
     wait_until(lambda: int(server.client.info("memory")["allocator_frag_bytes"]) > 100 * keys, "INFO shows it")

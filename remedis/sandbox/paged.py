@@ -43,7 +43,10 @@ def keep_sending(
 
 
 def load_with_ttl(server: LocalServer, prefix: str, count: int, size: int, ttl: float, apart: float = 0) -> None:
-    """Make keys of `size` bytes. The first expires in `ttl` seconds, and each next one `apart` seconds later."""
+    """Write `count` strings of `size` bytes, each named `prefix` and its number.
+
+    The first expires in `ttl` seconds, and each next one `apart` seconds later.
+    """
     first = server.client.now_ms() + int(ttl * 1000)
     batches = ((start, min(count, start + 250) - 1) for start in range(0, count, 250))
     send_all(
@@ -135,7 +138,7 @@ def failed_over(sandbox: Sandbox) -> Servers:
 
 
 def no_password(sandbox: Sandbox) -> Servers:
-    """Start a server that anybody may use.
+    """Start a server with no password and protected-mode off. The sandbox's own password is cleared.
 
     A sandbox never listens beyond the loopback, so doctor gives this one a note and no warning.
     """

@@ -27,7 +27,10 @@ class WorstPause:
 
 @contextmanager
 def pinging(*servers: LocalServer) -> Iterator[WorstPause]:
-    """Ping each server from a process of its own during the block. The yielded pause is filled in at its end."""
+    """Ping each server from a process of its own during the block, to measure how long clients have to wait.
+
+    Yield a WorstPause. When the block ends, it gets the longest wait on any of the servers, in seconds.
+    """
     pause = WorstPause()
     pingers = []
     for server in servers:

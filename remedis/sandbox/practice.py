@@ -17,7 +17,10 @@ SUGGESTIONS = (
 
 
 def start_practice_fleet(sandbox: Sandbox, scale: float = 0.2) -> Path:
-    """Start a server, a pair and a cluster with the incidents' data, and return their inventory."""
+    """Start a server, a pair and a cluster with the incidents' data, and return the path of their inventory.
+
+    `scale` is the share of the incidents' real numbers of keys and elements to load.
+    """
     shop = sandbox.server(name="shop")
     load_incident_a(shop, scale)
     shop.call("HGETALL", PROFILES)  # a stall, for doctor and slowlog to find

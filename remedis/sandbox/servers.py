@@ -191,7 +191,10 @@ class Sandbox:
     def sentinel(
         self, primary: LocalServer, service: str, replicas: int = 1, quorum: int = 1, name: str | None = None
     ) -> LocalServer:
-        """Start a Sentinel that watches the primary, and wait until it sees this many replicas in sync."""
+        """Start and return a Sentinel that watches the primary under the name `service`.
+
+        Wait until it sees `replicas` replicas in sync.
+        """
         lines = [f"sentinel monitor {service} {HOST} {primary.port} {quorum}"]
         lines += [
             f"sentinel down-after-milliseconds {service} 1500",
@@ -208,7 +211,10 @@ class Sandbox:
         return sentinel
 
     def sentinels(self, primary: LocalServer, service: str, replicas: int = 1) -> list[LocalServer]:
-        """Start three Sentinels with a quorum of two, and wait until they know each other."""
+        """Start and return three Sentinels, with a quorum of two, that watch the primary under the name `service`.
+
+        Wait until each sees `replicas` replicas in sync, and knows the other two.
+        """
         started = [self.sentinel(primary, service, replicas, 2, f"sentinel-{number}") for number in (1, 2, 3)]
         for each in started:
             each.variables["redis_sentinel_master"] = service
@@ -218,7 +224,10 @@ class Sandbox:
         return started
 
     def cluster(self, *lines: str, primaries: int = 3, replicas: int = 0, name: str = "node") -> list[LocalServer]:
-        """Start a cluster. Return the primaries, which have equal slots, and then `replicas` for each."""
+        """Start a cluster whose nodes have these config lines, and wait until it is up and in sync.
+
+        Return the primaries, which have equal shares of the slots, and then the replicas: `replicas` for each primary.
+        """
         nodes = [self.cluster_node(*lines, name=f"{name}-{index + 1}") for index in range(primaries * (1 + replicas))]
         for index, node in enumerate(nodes):
             node.call("CLUSTER", "SET-CONFIG-EPOCH", index + 1)
@@ -278,7 +287,10 @@ class Sandbox:
     def _define(
         self, name: str | None, lines: list[str], arguments: Sequence[str], password: str | None
     ) -> LocalServer:
-        """Add a server with a free port, a folder and a config file, without starting it."""
+        """Add and return a server with a free port and a folder, without starting it.
+
+        Its config file ends with `lines`, and its command line with `arguments`. Its client logs in with `password`.
+        """
         port = self.free_port()
         (folder := self.folder / str(port)).mkdir()
         command = [self.program, str(folder / "redis.conf"), *arguments]

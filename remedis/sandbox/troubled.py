@@ -18,10 +18,7 @@ Servers = Sequence[LocalServer]
 
 
 def wont_start(sandbox: Sandbox) -> Servers:
-    """Make a server that does not start.
-
-    The machine has lost its power, and the file system has filled the end of the AOF with zero bytes.
-    """
+    """Make a server that does not start, since its AOF ends in zero bytes, as after a power loss."""
     server = start_shop(sandbox, "appendonly yes")
     crash(server, lambda content: content + bytes(4096))
     return [server]
@@ -76,7 +73,7 @@ def crash(server: LocalServer, damage: Callable[[bytes], bytes]) -> Path:
 
 
 def keep_busy(sandbox: Sandbox, server: LocalServer, endless: Command) -> None:
-    """Send a script that never ends, and wait until other clients get BUSY."""
+    """Send `endless`, a command that runs a script without end, and wait until other clients get BUSY."""
     connection = sandbox.keep(socket.create_connection((HOST, server.port)))
     login: list[Command] = [("AUTH", server.password)] if server.password else []
     connection.sendall(pack([*login, endless]))

@@ -52,7 +52,11 @@ class Installer:
             result.changes.append(Change(path, "an older job" if old else None, "written"))
 
     def start(self, job: ScheduledJob, result: Result) -> None:
-        """Enable and start a systemd timer, or warn that it is not started. Do nothing for cron, or in a check."""
+        """Enable and start the job's systemd timer, and add that change to `result`. Do nothing for cron or in a check.
+
+        Add a warning if systemd is not running or the files went to --out, so that the timer is not started.
+        A user's timer also gets a warning that it runs only while that user is logged in.
+        """
         if self.format != "systemd" or self.check:
             return
         timer = f"{job.name}.timer"

@@ -81,7 +81,7 @@ class ScheduledJob:
         }
 
     def _render(self, template: str, **values: object) -> str:
-        """Return a template's text for this job."""
+        """Render a bundled template with `values`, this job, its time limit and the paths of its environment files."""
         return render(
             template,
             job=self,
@@ -93,15 +93,19 @@ class ScheduledJob:
 
 
 def job_name(play: str) -> str:
-    """Return a name that suits a unit, a file in cron.d, and a CronJob, which allows 52 characters."""
+    """Return the job's name for the play of this name, such as remedis-nightly-trim.
+
+    It is valid for a systemd unit, a file in cron.d, and a CronJob, which allows 52 characters.
+    """
     slug = re.sub(r"[^a-z0-9]+", "-", play.lower())[:44].strip("-")
     return f"remedis-{slug or format(crc32(play.encode()), '08x')}"
 
 
 def _cron_word(word: str) -> str:
-    """Return a word quoted for cron and its shell.
+    """Return a word of a command, quoted for cron and its shell.
 
-    cron turns a bare % into a line break. Some crons also halve two backslashes, so a quote follows each one.
+    A % is escaped, since cron turns a bare one into a line break.
+    The quoting ends after each backslash, since some crons turn two backslashes in a row into one.
     """
     pieces = filter(None, re.split(r"(%)|(?<=\\)", word))
     return "".join("\\%" if piece == "%" else shlex.quote(piece) for piece in pieces) or "''"

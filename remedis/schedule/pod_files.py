@@ -20,9 +20,9 @@ class PodFiles:
         return any(_CONFIG in PurePosixPath(path).parent.parents for path in self.sources)
 
     def in_pod(self, word: str) -> str:
-        """Return an @FILE with its path in the pod, and any other word as it is.
+        """Return an @FILE with its path in the pod, and note that file in `sources`. Return other words as they are.
 
-        A file keeps its place beside or below the playbook, and any other goes to /config. An absolute path stays,
+        A relative path goes under /config, and keeps its folders if it is below the playbook. An absolute path stays,
         since the image or a volume may have it. Raise UsageError if two files would get one path.
         """
         if not word.strip().startswith("@"):

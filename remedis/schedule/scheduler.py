@@ -192,9 +192,10 @@ class Scheduler:
         )
 
     def _flags(self, play: Play, pod_files: PodFiles | None) -> dict[str, Any]:
-        """Return the value of each flag of the job's command, by its option's name.
+        """Return the flags for the job's `remedis play`, by option name: those given here, plus --only for the play.
 
-        For a job in Kubernetes, `pod_files` gives each @FILE its path in the pod.
+        For Kubernetes, paths are those in the pod, and `pod_files` gives each @FILE its own.
+        Warn if the job needs folders there, which a ConfigMap cannot hold.
         """
         options, settings = self._options, self._settings
         in_pod = options.format == "kubernetes"
@@ -249,7 +250,10 @@ class Scheduler:
         return (Path(VAULT_PASSWORD_IN_POD),) if in_pod and files else files
 
     def _place(self, job: ScheduledJob, files: dict[str, str], result: Result) -> None:
-        """Show, write or install a job's files, as the options ask."""
+        """Show, write or install a job's files, as --out and --install ask. `files` has each file's text by its name.
+
+        Fill `result` with the diffs, the status and the next run times. An install's changes go to the audit log.
+        """
         options, check = self._options, self._settings.check
         now = datetime.now(UTC) if options.format == "kubernetes" else datetime.now().astimezone()
         runs = [[f"{run:%a %Y-%m-%d %H:%M}"] for run in next_runs(job.schedule, now.replace(tzinfo=None))]
@@ -284,7 +288,7 @@ class Scheduler:
 
 
 def _as_word(name: str, value: Any) -> str:
-    """Return a flag and its value as one word of a command line."""
+    """Return an option as one word of a command line: --name=value, or --name for True. A duration gets its `s`."""
     if name in _DURATIONS:
         seconds = f"{value:.6f}".rstrip("0").rstrip(".")
         return f"{flag(name)}={seconds}s"

@@ -56,7 +56,10 @@ def _shown_on(server: ReadOnlyServer, port: int) -> bytes | None:
 
 
 def path_of(server: ReadOnlyServer, setting: str) -> str | None:
-    """Return the path in a setting, or None or '' if it has none. A relative path gets the server's `dir` in front."""
+    """Return the file path in a server's setting, with its `dir` in front if the path is relative.
+
+    Return None if the server lacks or hides the setting, and '' if the setting is empty.
+    """
     path = server.setting(setting)
     return path if not path or path.startswith("/") else f"{server.setting('dir')}/{path}"
 
@@ -86,5 +89,5 @@ def certificate_on_disk(server: ReadOnlyServer, machine: ReadOnlyMachine) -> "Ce
 
 
 def end_of(certificate: "Certificate") -> str:
-    """Return the end of a certificate's validity, as text in UTC."""
+    """Return when a certificate expires, as text such as '2030-01-31 12:00 UTC'."""
     return f"{certificate.not_valid_after_utc:%Y-%m-%d %H:%M} UTC"

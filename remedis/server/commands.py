@@ -54,11 +54,11 @@ def only_reads(command: Command) -> bool:
 
 
 def in_capitals(word: Argument) -> str:
-    """Return a command's word as text in capitals."""
+    """Return one word of a command, such as its name, as an upper-case string."""
     return (word.decode(errors="replace") if isinstance(word, bytes) else str(word)).upper()
 
 
 def key_of(command: Command) -> bytes:
-    """Return the key by which a command is routed."""
+    """Return the command's first key, which decides the cluster node that the command is sent to."""
     key = command[_KEY_POSITIONS.get(in_capitals(command[0]), 1)]
     return key if isinstance(key, bytes) else str(key).encode()

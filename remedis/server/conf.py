@@ -84,7 +84,10 @@ class Directive:
 
 
 def directives_in(text: str, path: str) -> Iterator[Directive]:
-    """Yield a file's directives. Raise UnusableConfig for unbalanced quotes or a byte order mark."""
+    """Yield a Directive for each line of a config file's text that is not blank or a comment.
+
+    Raise UnusableConfig for unbalanced quotes or a byte order mark. `path` is where the text comes from.
+    """
     for index, line in enumerate(lines_of(text)):
         try:
             words = split_words(line)

@@ -34,9 +34,11 @@ class ReadOnlyServer:
         self.db = link.db
 
     def __eq__(self, other: object) -> bool:
+        """Return whether `other` uses the same link. A connection equals its writable counterpart."""
         return isinstance(other, ReadOnlyServer) and other.link is self.link
 
     def __hash__(self) -> int:
+        """Return a hash of the link, so that a connection and its writable counterpart are one dictionary key."""
         return id(self.link)
 
     def call(self, *command: Argument) -> Any:
@@ -94,7 +96,7 @@ class ReadOnlyServer:
         return parse_info(self.call("INFO", section))
 
     def databases(self) -> dict[int, dict[str, str]]:
-        """Return the databases that hold keys, each with its counts from INFO."""
+        """Return the INFO keyspace fields, such as 'keys' and 'expires', of each database with keys, by its number."""
         listed = self.info("keyspace").items()
         return {int(name[2:]): parse_fields(line) for name, line in listed if name[2:].isdecimal()}
 
@@ -121,7 +123,10 @@ class ReadOnlyServer:
         return self.config(name).get(name)
 
     def offers(self, command: str) -> bool:
-        """Return whether the server is seen to know a command, or a subcommand such as 'xgroup|create'."""
+        """Return whether the server knows a command, or a subcommand such as 'xgroup|create'. The answer is cached.
+
+        It asks COMMAND INFO. Where that is refused, a few safe commands are probed, and all others give False.
+        """
         if command not in self.link.offered:
             (described,) = self.pipeline([("COMMAND", "INFO", command)], allow=("ERR", "NOPERM"))
             known = self._probe(command) if isinstance(described, ErrorReply) else bool(described and described[0])
@@ -146,11 +151,11 @@ class ReadOnlyServer:
 
     @cached_property
     def release(self) -> "Release":
-        """Its engine and its version."""
+        """The server's engine, Redis or Valkey, and its version."""
         return Release.of(self.about)
 
     def now_ms(self) -> int:
-        """Return the time by the server's clock, which is the one that expires keys."""
+        """Return the time in milliseconds since 1970 by the server's clock, which is the one that expires keys."""
         return self.link.now_ms()
 
     def connect(self) -> None:
@@ -158,6 +163,7 @@ class ReadOnlyServer:
         self.link.wire()
 
     def close(self) -> None:
+        """Close the connection. The next command connects again."""
         self.link.close()
 
     def _check_reading(self, commands: Sequence[Command]) -> bool:
@@ -191,6 +197,7 @@ class Server(ReadOnlyServer):
         """Send the writes `interval` seconds apart, and only then read and return all replies.
 
         On a slow link, this saves a round trip for each write.
+        An error reply raises, unless its code is in `allow`.
         """
         return self.link.write_spaced(commands, interval, allow)
 

@@ -49,5 +49,8 @@ class Endpoint:
 
     @property
     def identity(self) -> str:
-        """The server's name in the state folder, which is the same whether an inventory or a URL has named it."""
+        """Its address, with the SSH host in front if it is behind a tunnel.
+
+        It names the server in the state folder, and is the same whether an inventory or a URL has named the server.
+        """
         return f"{self.tunnel.host}/{self.address}" if self.tunnel else self.address

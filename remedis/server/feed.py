@@ -14,7 +14,7 @@ class Feed:
     """What a server sends after one command such as MONITOR. Nothing more can be sent to it."""
 
     def __init__(self, link: Link, command: Command) -> None:
-        """Send the command, and raise its error if the server refuses it."""
+        """Send the command that starts the feed, such as MONITOR, and raise its error if the server refuses it."""
         self._link = link
         wire = link.wire()
         wire.send(pack([command]))
@@ -25,6 +25,7 @@ class Feed:
         self._socket.setblocking(False)
 
     def fileno(self) -> int:
+        """Return the socket's file descriptor, so that `select` can wait on the feed."""
         return self._socket.fileno()
 
     def wait(self, seconds: float) -> bytes:

@@ -25,6 +25,7 @@ class Release:
         return ".".join(map(str, self.version))
 
     def __str__(self) -> str:
+        """Return the engine and the version, as in 'Redis 7.4.7'."""
         return f"{self.engine.title()} {self.number}"
 
 

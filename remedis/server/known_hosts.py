@@ -10,7 +10,7 @@ from paramiko.hostkeys import HostKeyEntry, InvalidHostKey
 
 
 def known_keys(name: str, files: Sequence[Path]) -> list[PKey]:
-    """Return the keys on record for a host, less those that are revoked."""
+    """Return the SSH host keys that these known_hosts files list for the host `name`, without the revoked ones."""
     paths = [path for path in files if path.is_file()]
     lines = [line.split() for path in paths for line in path.read_text(errors="replace").splitlines()]
     revoked = {words[3] for words in lines if words[:1] == ["@revoked"] and len(words) > 3}

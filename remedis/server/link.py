@@ -105,7 +105,10 @@ class Link:
         self.wire()
 
     def now_ms(self) -> int:
-        """Return the time by the server's clock, which is the one that expires keys."""
+        """Return the time in milliseconds since 1970 by the server's clock, which is the one that expires keys.
+
+        It is our own clock plus an offset that was measured on connecting. Where TIME is forbidden, the offset is 0.
+        """
         self.wire()
         return int((time.time() + (self._clock_offset or 0.0)) * 1000)
 
@@ -164,7 +167,7 @@ class Link:
 
     @property
     def poll_period(self) -> float:
-        """The seconds between routine checks, so that on a slow link they take little of the time."""
+        """The seconds to leave between routine checks: 25 round trips, so that they cost a slow link little."""
         return _TRIPS_PER_POLL * self.round_trip
 
     def write_spaced(self, commands: Sequence[Command], interval: float, allow: Collection[str]) -> list[Any]:
@@ -198,7 +201,10 @@ class Link:
         return replies
 
     def read_ahead(self, command: Command) -> Callable[[], Any]:
-        """Send a read now, so that the server works while we do. Return a function that gives its reply."""
+        """Send a read now, so that the server works while we do. Return a function that gives its reply.
+
+        If the read cannot be sent ahead, or its reply is lost, that function sends it in the ordinary way.
+        """
         kept: list[tuple[Any, float]] = []
         if self._wire and self._clock_offset is not None and self._ahead is None:
             try:
@@ -208,6 +214,7 @@ class Link:
                 self.close()
 
         def reply() -> Any:
+            """Return the reply to the read that was sent ahead. If none has come, or an error, send the read now."""
             if self._wire and self._ahead is kept:
                 try:
                     self._catch_up(self._wire)
@@ -256,7 +263,11 @@ class Link:
             lost.pop()
 
     def _timed(self, request: Request, allow: Collection[str]) -> list[Any]:
-        """Send a request once, charge its time to the session, and return its replies or raise their first error."""
+        """Send a request once, add its server time to the session's total, and return its replies.
+
+        The time comes from a TIME before and after the request, where that is allowed, and is stored in `spent`.
+        An error reply raises, unless its code is in `allow`. A broken connection is closed, and raises `_Lost`.
+        """
         wire = self.wire()
         clocked = self._clock_offset is not None
         is_long = clocked and len(request.packed) > ONE_PACKET
@@ -298,10 +309,10 @@ class Link:
                 raise explain(reply, self.endpoint)
 
     def _leave_out_link_time(self, by_statistics: float | None) -> None:
-        """Lower `spent` to `by_statistics`, the seconds by INFO commandstats, if the rest was clearly network time.
+        """Correct `spent`, the last request's server time, if INFO commandstats shows that much was network time.
 
-        Also decide whether the next long requests fetch commandstats, which costs time too.
-        They do after a request that seemed slow, until both times agree. On a slow link they always do.
+        `by_statistics` is the request's seconds by commandstats, or None. Fetching those costs time too, so this
+        also decides whether the next long requests do: from one that seemed slow, until both times agree.
         """
         if by_statistics is None:
             if self.spent > max(self.session.budget * AIM, _WORTH_DOUBTING):
@@ -316,7 +327,11 @@ class Link:
             self._trusts_clock = _TRUSTED_FOR
 
     def _greet(self, wire: "Wire") -> None:
-        """Name a new connection, select its database and read INFO. Refuse a restarted server or a load balancer."""
+        """Set up a new connection: name it, turn on NO-TOUCH, select its database, read INFO and time a round trip.
+
+        Raise TransientError if the server has restarted since this link last reached it.
+        Raise Failure if the address leads to a load balancer or a proxy such as twemproxy.
+        """
         endpoint = self.endpoint
         needed: list[Command] = [("INFO", "server")]
         if self.db:

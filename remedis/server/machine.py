@@ -99,7 +99,7 @@ class ReadOnlyMachine:
         return self._shell.run(script, *paths).decode(errors="replace").splitlines()
 
     def sizes(self, prefix: str) -> dict[str, int]:
-        """Return the size of each readable file whose path has this prefix."""
+        """Return the size in bytes, by path, of each readable file whose path starts with `prefix`."""
         script = 'for file in "$1"*; do [ ! -f "$file" ] || wc -c -- "$file" 2>/dev/null || true; done'
         lines = self._shell.run(script, prefix).decode(errors="surrogateescape").splitlines()
         return {path: int(size) for size, path in (line.split(maxsplit=1) for line in lines)}
@@ -169,7 +169,7 @@ class ReadOnlyMachine:
         return dict(line.split("=", 1) for line in shown.decode(errors="replace").splitlines() if "=" in line)
 
     def journal_of(self, unit: str, lines: int = 20) -> str:
-        """Return the last lines that systemd has of a unit."""
+        """Return the last lines of a systemd unit's log, from `journalctl`."""
         script = 'journalctl --quiet --no-pager -n "$2" -o cat --unit="$1"'
         return self._shell.run(script, unit, lines).decode(errors="replace")
 
@@ -219,5 +219,5 @@ class Machine(ReadOnlyMachine):
         self._shell.run('ln -s -- "$2" "$1.$$" && mv -f -- "$1.$$" "$1"', path, target)
 
     def run(self, script: str, *arguments: object, stdin: bytes = b"", timeout: float = TIMEOUT) -> bytes:
-        """Run a shell script with these arguments, and return its output."""
+        """Run a shell script with these arguments, and return its output. Raise Failure if the script fails."""
         return self._shell.run(script, *arguments, stdin=stdin, timeout=timeout)

@@ -35,7 +35,10 @@ class Pacer:
     meanwhile: Iterator[object] = field(default_factory=lambda: iter(()))
 
     def work_until(self, has_replied: Callable[[], bool]) -> None:
-        """Run steps of the background work in `meanwhile`, until `has_replied()` is true or no step is left."""
+        """Do our own background computing while a server works, until `has_replied()` is true or none is left.
+
+        That work is the iterator `meanwhile`, which does a short stretch for each item.
+        """
         for _ in self.meanwhile:
             if has_replied():
                 return
@@ -66,7 +69,10 @@ class BatchSize:
         self.value = min(start, limit)
 
     def observe(self, seconds: float, items: int) -> None:
-        """Set the size of the next batch from how long the last one took for this many items."""
+        """Set the next batch's size, given that the last batch of `items` items took `seconds`.
+
+        The size shrinks at once after a slow batch. After a quick one that was at least half full, it at most doubles.
+        """
         fitting = int(max(min(items, self.value), 1) * self._aim / max(seconds, 1e-6))
         if seconds > self._aim:
             self.value = max(1, fitting)
@@ -103,7 +109,10 @@ class Batches:
         self._pacer.rest()
 
     def without_end(self) -> Iterator[RunningBatch]:
-        """Yield batches without end, for work that follows a cursor or drains a queue."""
+        """Yield batches until the caller stops, for work that follows a cursor or drains a queue.
+
+        Each has the size that it may take. It is timed and followed by a rest, as in `batch`.
+        """
         while True:
             with self.batch() as running:
                 yield running

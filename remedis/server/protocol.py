@@ -32,7 +32,7 @@ class Request:
 
     @classmethod
     def of(cls, commands: Sequence[Command]) -> "Request":
-        """Return a request of these commands."""
+        """Return a request with these commands packed in Redis's wire protocol."""
         is_long = len(commands) == 1 and len(commands[0]) > _MANY_WORDS
         return cls(pack_long(commands[0]) if is_long else pack(commands), len(commands), commands)
 
@@ -60,6 +60,7 @@ def pack_long(command: Command) -> bytes:
 
 
 def _as_bytes(word: Argument) -> bytes:
+    """Return one word of a command as bytes. A string or a number is encoded as text."""
     return str(word).encode() if isinstance(word, str | int | float) else word
 
 

@@ -22,7 +22,10 @@ _PASSWORD_CURE = "redis_password in the inventory, or the environment variable R
 
 
 def explain(reply: ErrorReply, endpoint: Endpoint) -> Failure:
-    """Return the exception for an error reply: TransientError if it is temporary, or else CommandError."""
+    """Return the exception for an error reply, with a message that says what the operator can do.
+
+    It is a TransientError for a passing state, such as LOADING or READONLY, and otherwise a CommandError.
+    """
     # A server echoes the arguments of a command that it does not know, and they may be secret.
     said = re.sub(r",? with args beginning with.*", "", str(reply), flags=re.DOTALL)
     user = endpoint.username or "default"
@@ -60,7 +63,7 @@ def is_busy(problem: str) -> bool:
 
 
 def _grant(said: str, user: str) -> str:
-    """Return a sentence of advice with the ACL SETUSER command that grants what a NOPERM error has refused."""
+    """Return advice with the ACL SETUSER command that grants `user` what the NOPERM error `said` has refused."""
     command = re.search(r"'([\w|-]+)' command", said)
     right = f"+{command[1]}" if command else "alldbs" if "database" in said else "~<key pattern>"
     return f"Grant it with: ACL SETUSER {user} {right}"

@@ -134,6 +134,7 @@ class ReplicationStream:
         return commands
 
     def close(self) -> None:
+        """Close the stream's connection, and the one that watches for a shutdown."""
         self._replica.close()
         self._second.close()
 

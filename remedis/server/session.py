@@ -42,7 +42,7 @@ class Session(LinkGroup):
             )
 
     def start_over(self, keep: Sequence[Link]) -> None:
-        """Make the session ready for the next job, and close all links except those in `keep`."""
+        """Close all links except those in `keep`, and reset `longest` and `done_writing` for the next job."""
         for link in self.links:
             if link not in keep:
                 link.close()

@@ -108,7 +108,10 @@ class SshPool:
         self._connections: dict[SshLogin, _SshConnection] = {}
 
     def run(self, login: SshLogin, command: str, stdin: bytes, timeout: float) -> tuple[int, bytes, bytes]:
-        """Run a command, and return its exit code, its output and its error output."""
+        """Run a shell command on the machine of `login`, and return its exit code, its output and its error output.
+
+        Raise Failure if SSH fails, or if the command is silent for `timeout` seconds.
+        """
         command = shlex.join([*_UNTIL_INPUT_ENDS, command])
         transport = self._transport(login)
         try:
@@ -264,6 +267,7 @@ def _as_socket(channel: paramiko.Channel) -> socket.socket:
     endings = (OSError, EOFError, paramiko.SSHException)
 
     def carry(read: Callable[[int], bytes], write: Callable[[bytes], None]) -> None:
+        """Copy bytes from `read` to `write` until either side ends. Then close the socket and the channel."""
         with suppress(*endings):
             while data := read(2**16):
                 write(data)

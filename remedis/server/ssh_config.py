@@ -53,9 +53,11 @@ def look_up(login: SshLogin) -> SshSettings:
     tokens["k"] = first.get("hostkeyalias", login.host)
 
     def expand(text: str) -> str:
+        """Return the text with ssh's tokens filled in, such as %h for the host name."""
         return re.sub("%(.)", lambda token: str(tokens.get(token[1], token[0])), text)
 
     def setting(name: str) -> str | None:
+        """Return an ssh setting with its tokens filled in, or None if it is unset or 'none'."""
         return None if first.get(name, "none").lower() == "none" else expand(first[name])
 
     keys = [value for name, value in listed if name == "identityfile"]

@@ -69,7 +69,10 @@ class BulkParser:
             self._reader.feed(self._buffer, 0, size)  # type: ignore[arg-type]
 
     def _error_reply(self, message: str) -> Exception:
-        """Count an error reply, and return it without the prefix that a script adds."""
+        """Add one to `errors`, and return the message as an ErrorReply. hiredis calls this for each error reply.
+
+        Before Redis 7.0, an error inside a script has a prefix that hides its code. That prefix is removed.
+        """
         self.errors += 1
         return ErrorReply(_SCRIPT_PREFIX.sub("", message))
 

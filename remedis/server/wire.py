@@ -84,7 +84,10 @@ class Wire:
         self._connection.disconnect()
 
     def lost_at_once(self, cause: object) -> Unreachable:
-        """Return the error for a server that hangs up before it has answered anything."""
+        """Return the error for a connection that was lost before the server had answered, with `cause` as its text.
+
+        It is TurnedAway if TLS refused us, or if the server gave a reason, which then replaces `cause`.
+        """
         if self.was_hung_up_on and self._parser.last_words:
             return TurnedAway(f"{self._endpoint.address} turns new connections away: {self._parser.last_words}")
         kind = TurnedAway if self._tls_has_objected else Unreachable
@@ -92,7 +95,7 @@ class Wire:
         return kind(f"{cause}. Check that the server is up, also behind a proxy such as HAProxy, and {hint}.")
 
     def _lost(self, error: BaseException) -> TransientError:
-        """Close the connection, drop what is still unsent, and return the error to raise."""
+        """Close the connection after a socket error, drop what is still unsent, and return a TransientError."""
         with suppress(OSError):
             # Drop what is still unsent, or the kernel could deliver a write after we have looked again.
             self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))

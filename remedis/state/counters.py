@@ -59,7 +59,10 @@ class Reading(NamedTuple):
 
 
 def readings_since(state: State, server: str, since: float) -> list[Reading]:
-    """Return a server's readings after `since`, led by the last one at or before that time. The oldest is first."""
+    """Return a server's readings after the Unix time `since`, led by the last one at or before it. Oldest first.
+
+    `server` is the `identity` of the server's endpoint.
+    """
     with state.database("counters", _MIGRATIONS, create=False) as database:
         rows = database.execute(_SINCE, (server, since)).fetchall()
     return [Reading(at, *json.loads(fields)) for at, fields in rows]
@@ -86,7 +89,7 @@ class CounterWriter:
             raise Failure(f"cannot keep the counters in {self._state.folder}: {error}") from None
 
     def _opened(self) -> sqlite3.Connection:
-        """Return the store of counters, and open it at the first call."""
+        """Return the connection to the counters database, and open it at the first call."""
         if not self._database:
             self._database = self._resources.enter_context(self._state.database("counters", _MIGRATIONS))
             self._database.execute("PRAGMA synchronous=NORMAL")  # a lost reading only makes one span longer

@@ -21,7 +21,10 @@ class SavedCursor:
     """
 
     def __init__(self, state: State, scan: object, resources: ExitStack) -> None:
-        """Read where an earlier run of this scan has stopped, if one has."""
+        """Load the saved `position` of the scan that the JSON value `scan` identifies. It is None if there is none.
+
+        The database is opened for writing only when needed, and closes with `resources`.
+        """
         self._state = state
         self._resources = resources
         self._scan = hashlib.sha256(json.dumps(scan, sort_keys=True).encode()).hexdigest()
@@ -31,7 +34,10 @@ class SavedCursor:
         self.began: float = row[1] if row else time.time()
 
     def save(self, position: list[int]) -> None:
-        """Store the scan's position in the state folder, so that a later run can resume from there."""
+        """Store the scan's position in the state folder, so that a later run can resume from there.
+
+        `position` is the database's number, followed by the place of the scan within that database.
+        """
         self.position = position
         with self._database as database:
             database.execute("REPLACE INTO cursors VALUES (?, ?, ?)", (self._scan, json.dumps(position), self.began))

@@ -25,7 +25,10 @@ class State:
     """One run's access to the state folder, with a new `run_id`. A check creates and migrates no database in it."""
 
     def __init__(self, folder: Path | None, *, check: bool = False) -> None:
-        """Use `folder`, or else $REMEDIS_STATE_DIR, or else the default one. Nothing is created yet."""
+        """Use `folder`, or else $REMEDIS_STATE_DIR, or else the default one, and make a run id. Nothing is created yet.
+
+        `check` says that the run is under --check, and so must create and migrate no database.
+        """
         self._check = check
         self.run_id = f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{os.urandom(3).hex()}"
         self._chosen = folder or os.environ.get("REMEDIS_STATE_DIR")
@@ -50,7 +53,10 @@ class State:
             ) from None
 
     def audit(self, task: str, host: str, entry: Mapping[str, object]) -> None:
-        """Append a line of JSON to the audit log, with secrets hidden. Raise Failure if it cannot be written."""
+        """Append a line of JSON to the audit log: the time, operator, run id, task, host and the fields of `entry`.
+
+        Secrets are hidden. Raise Failure if the log cannot be written.
+        """
         when = datetime.now(UTC).isoformat(timespec="milliseconds")
         line = {"version": AUDIT_VERSION, "when": when, "who": self.who, "run": self.run_id}
         line |= {"task": task, "host": host, **entry}

@@ -123,7 +123,10 @@ class RunHistory:
             _forget_uneventful_runs(database)
 
     def add_results(self, results: Iterable[Result]) -> None:
-        """Store results without the servers' replies. Leave out hosts that another host's result covers."""
+        """Store this run's task results in the history, without the servers' replies, which may hold users' values.
+
+        A result that only refers to another host's (`same_as`) is left out.
+        """
         rows = [
             (
                 self._state.run_id,
@@ -147,7 +150,7 @@ class RunHistory:
             database.execute("INSERT INTO undo_records VALUES (?, ?, ?, ?, ?, ?, ?)", row)
 
     def save_ttls(self, host: str, db: int, given: GivenTtls, replacing: int | None = None) -> int:
-        """Store the TTLs that a batch gives, for undo, and return the id of the row.
+        """Store the expiry times that one batch gives to keys in this host's database, for undo. Return the row's id.
 
         Pass that id as `replacing` to overwrite the row with more exact times.
         """
@@ -173,6 +176,7 @@ class RunHistory:
             database.execute("UPDATE runs SET ended = ?, exit_code = ?, error = ? WHERE id = ?", ending)
 
     def close(self) -> None:
+        """Close the database, and remove the marker file that shows this run as running."""
         self._resources.close()
         self._connection = None
 
@@ -277,7 +281,7 @@ class RunHistory:
 
 
 def _without_reply(result: Result) -> str:
-    """Return a result's message without what a server has answered, which may be a user's value."""
+    """Return a result's message without the server's reply, which may be a user's value. A failure's stays whole."""
     return result.message if result.reply is None or result.failed else result.message.partition(": ")[0]
 
 

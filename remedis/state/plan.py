@@ -95,7 +95,7 @@ class Plan:
         return section
 
     def sections_for(self, task: str, options: Mapping[str, Any]) -> list[PlanSection]:
-        """Return the sections of the step with this task and these options."""
+        """Return the sections, one for each server or keyspace, that this task has with these options."""
         return self._by_step.get(_step(task, options), [])
 
     def add(self, section: PlanSection, page: ItemPage) -> None:
@@ -104,7 +104,10 @@ class Plan:
             self.add_shown(section, page.db, page.rule, show_all(page.items))
 
     def add_shown(self, section: PlanSection, db: int, rule: int, shown: Sequence[str]) -> None:
-        """Add items to a section, and count them for their rule. `shown` has them as text, as `show_all` gives them."""
+        """Add one page of items to a section, for database `db`, and count them for the rule with the number `rule`.
+
+        `shown` has the items as printable text, as `show_all` gives them.
+        """
         self._execute("INSERT INTO pages VALUES (?, ?, ?, ?)", section.number, db, rule, "\n".join(shown))
         section.counts[rule] += len(shown)
         self.tasks_with_work.add(section.task)
@@ -174,7 +177,7 @@ class JobPlan:
     section: PlanSection
 
     def add(self, items: Sequence[bytes], db: int = 0, rule: int = 0) -> None:
-        """Add items to the job's section, for one database and rule."""
+        """Add items, such as keys, to the job's section. `rule` is the number of the task's rule that chose them."""
         self.plan.add(self.section, ItemPage(db, rule, list(items)))
 
     def listed(self, items: Iterable[bytes], db: int = 0) -> set[bytes]:
@@ -186,7 +189,7 @@ class JobPlan:
         return [item for page in self.plan.pages(self.section, db) for item in page.items]
 
     def total(self, rule: int) -> int:
-        """Return how many items this rule has in the whole step: the same task and options, on all hosts."""
+        """Return how many items the rule with this number has on all hosts, for this task with these options."""
         return sum(each.counts[rule] for each in self.plan.sections_for(self.section.task, self.section.options))
 
 

@@ -56,7 +56,7 @@ class PlanSource:
 
 
 def check_plan_destination(path: Path) -> None:
-    """Raise UsageError unless the file is new, empty or an earlier plan."""
+    """Raise UsageError unless --save-plan may write to `path`: the file must be new, empty or an earlier plan."""
     check_destination("--save-plan", path)
     if (start := first_bytes(path)) and _SIGNATURE.encode() not in start:
         raise UsageError(f"--save-plan: {path} exists and is not a plan; choose another file")
@@ -79,7 +79,10 @@ def save_plan(path: Path, plan: Plan, source: PlanSource, who: str, explain: Exp
 
 
 def _lines(plan: Plan, source: PlanSource, who: str, explain: Explain) -> Iterator[str]:
-    """Yield the text of a plan's file up to its checksum, a line or a page of items at a time."""
+    """Yield the text of a plan's file up to its checksum, a line or a page of items at a time.
+
+    `who` is the operator. `explain` turns a section's result into comment lines for the reader.
+    """
     yield f"{_SIGNATURE}{VERSION}"
     yield "# `remedis apply` does at most what this file lists. It refuses a file that has been edited."
     yield _entry("made", {"at": datetime.fromtimestamp(plan.made_at, UTC).isoformat(), "by": who})
@@ -167,7 +170,10 @@ class _Reader:
         return source
 
     def _check_signature(self, text: str) -> None:
-        """Note the format's version. Raise UsageError if the file is no plan, or is from a newer remedis."""
+        """Check `text`, the file's first line, and note the version of the format that it states.
+
+        Raise UsageError if the file is no plan, or is from a newer remedis.
+        """
         if not re.fullmatch(rf"{_SIGNATURE}[0-9]{{1,9}}", text):
             raise UsageError(f"{self._path} is not a plan; --save-plan writes one")
         if (version := int(text.removeprefix(_SIGNATURE))) > VERSION:
@@ -175,7 +181,10 @@ class _Reader:
         self._entries["version"] = version
 
     def _take(self, text: str, number: int) -> None:
-        """Read one line: an item, a comment or an entry. Raise UsageError if it is malformed."""
+        """Handle line `number` of the file: collect an item, skip a comment, or apply a `name: JSON` entry to the plan.
+
+        Raise UsageError if the line is malformed.
+        """
         try:
             if text.startswith(_ITEM):
                 self._items.append(text.removeprefix(_ITEM))

@@ -31,7 +31,10 @@ class Practice(Options):
 
 
 def _sandbox(given: dict[str, Any], screen: Screen) -> int:
-    """Start the practice fleet or one incident, and keep it until a signal or --max-runtime."""
+    """Start the practice servers or one incident, print how to use them, and wait for a signal or --max-runtime.
+
+    Then remove the servers and their data, and return the exit code 0.
+    """
     options = Practice.of(given)
     if options.incident and options.incident not in INCIDENTS:
         hint = did_you_mean(options.incident, INCIDENTS) or f" There are: {', '.join(INCIDENTS)}."

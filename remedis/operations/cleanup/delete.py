@@ -65,7 +65,10 @@ class Deletion:
     in_flight: Sequence[bytes] = ()
 
     def note_unlinked(self, keys: Sequence[bytes], found: int) -> None:
-        """Record that UNLINK has answered for these keys, of which `found` existed."""
+        """Record that UNLINK has answered for these keys: move them from `sizes` to `sent`, and add to the totals.
+
+        `found` is how many of them existed. Only that many count as deleted, and their memory as freed.
+        """
         for key in keys:
             del self.sizes[key]
         self.sent += keys
@@ -90,7 +93,10 @@ class Deletion:
         return KeyStep(self, effects, undo_by=undo_by, sizes=sizes)
 
     def so_far(self) -> list[Effect]:
-        """Return the effects of what has been removed or spared until now, partly deleted keys included."""
+        """Return the changes and counts of this deletion until now, for the report.
+
+        They cover deleted, partly deleted and spared keys, removed elements, and freed bytes.
+        """
         emptied = [removal.key for removal in self.removals if removal.deleted]
         effects = [Tally(keys=len(emptied) + self.unlinked), *self._changes(emptied + self.sent)]
         if freed := self.freed + sum(self.memory.get(key, 0) for key in emptied):
@@ -128,13 +134,19 @@ class Delete(ArchivingOperation[Deletion | PageRemoval]):
     allow_stall: bool = Field(False, description="Also remove strings and elements that are too big to go gently.")
 
     def planner(self, context: PlanContext, filters: ServerFilters) -> PagePlanner:
-        """Return the planner. Raise Failure if --method unlink is given and the server has no UNLINK."""
+        """Return the planner that sizes each page of keys, and chooses UNLINK or chunks for each key.
+
+        Raise Failure if --method unlink is given and the server has no UNLINK.
+        """
         if self.method == "unlink" and not context.keyspace.offers("unlink"):
             raise Failure("this server has no UNLINK; use --method chunks")
         return _Planner(self, context, filters)
 
     def apply(self, work: Deletion | PageRemoval, context: ApplyContext) -> Iterator[Event]:
-        """Empty the keys that go in chunks and unlink the others, or archive and remove a page of small keys."""
+        """Delete one step's keys, and yield the progress with the changes so far, and any findings.
+
+        A Deletion empties some keys in chunks and unlinks the rest. A PageRemoval archives and removes small keys.
+        """
         if isinstance(work, PageRemoval):
             yield from work.run(context.keyspace)
             return
@@ -160,7 +172,10 @@ class Delete(ArchivingOperation[Deletion | PageRemoval]):
 
 
 def _unlink(work: Deletion, keyspace: Keyspace) -> Iterator[Progress]:
-    """Unlink the page's remaining keys in batches, sparing those that no longer pass the filters."""
+    """Unlink the keys in `work.sizes` in batches, and yield the progress, with the changes so far, after each.
+
+    A key that no longer passes the filters is spared. After a lost reply, EXISTS tells which keys are gone.
+    """
     progress = Progress("deleting", work.progress.done, work.progress.total)
     if work.in_flight:  # the last reply was lost
         exists = keyspace.each(("EXISTS",), work.in_flight)
@@ -265,10 +280,11 @@ class _Planner(PagePlanner):
         return others
 
     def findings(self) -> Iterator[Finding]:
+        """Yield a note, after the last page, if the keys were read in small chunks because EVAL is not allowed."""
         return self._remover.reader.findings(self._context.host.name)
 
     def _sized(self, keys: list[bytes], progress: Progress) -> Deletion:
-        """Return a Deletion of the keys that exist, with their sizes.
+        """Return a Deletion of the keys that exist, with their sizes. `progress` is how far the scan has come.
 
         A plain UNLINK with --allow-stall needs no sizes. Then all keys are taken, without a lookup.
         """
@@ -312,7 +328,10 @@ class _Planner(PagePlanner):
             del work.sizes[info.key]
 
     def _obstacle(self, info: KeyInfo, size: int) -> Finding | None:
-        """Return the finding for a key that must stay, since it cannot be archived or is too big, or else None."""
+        """Return a critical finding if a key of `size` bytes must stay, or None if it can be deleted.
+
+        It stays if --archive cannot save its type, or if it would stall the server and --allow-stall is not given.
+        """
         options = self._options
         if options.archive and info.type not in (*LENGTH_COMMANDS, "none"):
             message = f"left in place: a value of type {info.type} cannot be archived"

@@ -89,6 +89,7 @@ class Expire(KeyOperation[Expiry]):
         return round((self.ttl + self.jitter) * 1000)
 
     def planner(self, context: PlanContext, filters: ServerFilters) -> PagePlanner:
+        """Return the planner that finds the keys without a TTL, and with --cap those with too long a one."""
         return _Planner(self, context, filters)
 
     def apply(self, work: Expiry, context: ApplyContext) -> Iterator[Event]:
@@ -133,7 +134,10 @@ class Expire(KeyOperation[Expiry]):
         return said + self.left_alone(counts)
 
     def effects(self, keys: list[bytes], shortens: bool) -> list[Effect]:
-        """Return the changes and counts for giving these keys the TTL. `shortens` says that they had longer ones."""
+        """Return the report's entries for giving these keys the TTL: a change for each key, and their number.
+
+        `shortens` says that the keys had a longer TTL, and not none. They then count as shortened too.
+        """
         spread = f" + up to {format_duration(self.jitter)}" if self.jitter else ""
         changes = Changes(keys, "a longer TTL" if shortens else "no TTL", f"TTL {format_duration(self.ttl)}{spread}")
         return [changes, Tally(keys=len(keys), shortened_keys=len(keys)) if shortens else Tally(keys=len(keys))]
@@ -155,7 +159,10 @@ class _Planner(PagePlanner):
             self.counts_done_as = "keys_with_ttl"
 
     def plan(self, page: Page) -> Iterator[Step[Expiry] | Event]:
-        """Yield steps for a page's keys that have no TTL, and with --cap for those that have too long a one."""
+        """Yield steps for a page's keys that have no TTL, and with --cap for those that have too long a one.
+
+        Also count the keys that need no change, report missing keys, and warn of early eviction and of stalls.
+        """
         keyspace, options = self._context.keyspace, self._options
         ttls = dict(zip(page.keys, ask_each(keyspace, self._lookups, ("PTTL",), page.keys), strict=True))
         yield from self._options.missing([key for key, ttl in ttls.items() if ttl < NO_TTL])
@@ -169,7 +176,11 @@ class _Planner(PagePlanner):
             yield from self._step(page, too_long, shortens=True)
 
     def _step(self, page: Page, keys: list[bytes], *, shortens: bool) -> Iterator[Step[Expiry] | Event]:
-        """Yield stall warnings, and the step that sets the TTLs. Raise Failure if a server lacks room for them."""
+        """Yield the step that sets these keys' TTLs, after a warning for each whose expiry would stall the server.
+
+        `shortens` says that they have a longer TTL now. Otherwise, raise Failure if a server lacks the memory
+        for new TTLs, unless --allow-eviction is given.
+        """
         context = self._context
         keyspace = self._context.keyspace
         sizer = self._filters.sizer
@@ -220,7 +231,10 @@ class _RoomForTtls:
 
 
 def _stall_warnings(context: PlanContext, sizes: dict[bytes, int]) -> Iterator[Finding]:
-    """Yield a warning for each big key, other than a string, since freeing it at expiry would stall the server."""
+    """Yield a warning for each key of 1 MB or more, other than a string. `sizes` has each key's bytes.
+
+    Freeing such a key at expiry stalls a server that has no lazy expiry.
+    """
     for key, size in sizes.items():
         if size >= _BIG and context.keyspace.call("TYPE", key) != b"string":
             message = (
@@ -290,6 +304,7 @@ class _AbsoluteTtls:
     def pin(self, keyspace: Keyspace, expiries: dict[bytes, int]) -> None:
         """Set these TTLs again by PEXPIREAT where they are unchanged, so that the replicas get absolute times.
 
+        `expiries` has the Unix time, in milliseconds, at which each key expires.
         Do nothing if there is no replica, or if a server has refused TIME or an earlier such write.
         """
         if self._allowed is None:  # without TIME, the expiries are by our own clock

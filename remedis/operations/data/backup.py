@@ -76,7 +76,11 @@ class Backup(Operation[Dumps]):
             raise UsageError(f"--into: {self.into} is a backup itself; name the folder that holds it")
 
     def plan(self, context: PlanContext) -> Iterator[Step[Dumps] | Event]:
-        """Yield one step that saves all shards. Raise Failure if slots are moving, or earlier tries kept failing."""
+        """Yield one step that saves a dump of each shard, and notes on the forks that it will cause.
+
+        Raise Failure if slots are moving, earlier tries kept failing, or a primary would fork without --allow-fork.
+        Also raise it if a disk or a server's memory is too small for a dump.
+        """
         if "backup" in context.job.finished:
             return
         if context.job.plans > _MOST_TRIES:  # each makes a server fork
@@ -131,8 +135,9 @@ class Backup(Operation[Dumps]):
         yield Summary(said + (f"; removed {count(removed, 'old backup')}" if removed else ""))
 
     def _source(self, context: PlanContext, shard: Shard) -> Generator[Finding, None, Host]:
-        """Return a current replica with all keys. Without one, return the primary if --allow-fork, or raise Failure.
+        """Return the server that is to make this shard's dump: a replica that is up to date and has all keys.
 
+        Without one, return the primary if --allow-fork is given, or else raise Failure.
         Yield a warning for each replica that lacks keys.
         """
         damaged = []
@@ -326,7 +331,7 @@ def _unfinished_folder(into: Path, name: str) -> Iterator[Path]:
 
 @contextmanager
 def _locked(folder: Path, mode: int) -> Iterator[None]:
-    """Hold a file lock on a folder for the block."""
+    """Hold a file lock on a folder for the block. `mode` has the flags for `fcntl.flock`."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         fcntl.flock(descriptor, mode)

@@ -111,7 +111,10 @@ class Compare(TwoKeyspaces[None]):
         yield from comparison.finish()
 
     def _only_in_target(self, context: PlanContext, db: int) -> Iterator[Event]:
-        """Report the target's chosen keys in a database that the source cannot have, as a cluster has only one."""
+        """Store each chosen key in the target's database `db` as a difference, and yield their count and progress.
+
+        It is for a database that the source cannot have, as when the source is a cluster.
+        """
         target = self.target(context, db)
         keep = self.name_filter()
         lookups = target.session.batches(start=64)
@@ -175,7 +178,10 @@ class _Differences:
         self._execute("REPLACE INTO found VALUES (?, ?, ?, ?)", show(key), db, what, host)
 
     def events(self, host: str, target: str) -> Iterator[Event]:
-        """Yield a host's first differences as a table, their count, and a critical finding if there are any."""
+        """Yield a host's first differences as a table, their count, and a critical finding if there are any.
+
+        `host` and `target` are the names of the two hosts that were compared.
+        """
         ((total,),) = self._execute("SELECT count(*) FROM found WHERE host = ?", host)
         rows = self._execute(
             "SELECT key, db, what FROM found WHERE host = ? ORDER BY db, key LIMIT ?", host, _MOST_LISTED
@@ -187,7 +193,7 @@ class _Differences:
             yield Finding("different", "critical", host, f"differs from {target} in {count(total, 'key')}{rest}")
 
     def rows(self) -> sqlite3.Cursor:
-        """Return all differences, by host, database and key."""
+        """Return a cursor over all differences as (key, db, description, host), sorted by host, database and key."""
         return self._database.execute("SELECT * FROM found ORDER BY host, db, key")
 
     def _execute(self, query: str, *values: object) -> list[Any]:

@@ -65,10 +65,11 @@ class Clients(Operation[Sequence[Client]]):
 
     @property
     def depends_on_selection(self) -> bool:
-        """Whether it closes connections by their id alone, which is refused on several servers."""
+        """Whether --kill has --id with no --addr or --name, and so is allowed only if one server is selected."""
         return bool(self.kill and self.id and not (self.addr or self.name))
 
     def output_layout(self, check: bool) -> Layout:
+        """Return EACH_HOST with --kill, to show each result at once, and else REPORT, to list them at the end."""
         return Layout.EACH_HOST if self.kill else Layout.REPORT
 
     def prepare(self, run: Run, hosts: Sequence[Host]) -> None:
@@ -100,7 +101,10 @@ class Clients(Operation[Sequence[Client]]):
             yield Step(page, _effects(page), idempotent=False, items=[_plan_item(context, each) for each in page])
 
     def apply(self, work: Sequence[Client], context: ApplyContext) -> Iterator[Event]:
-        """Close the connections. Where the server can list them by id, spare those that no longer pass the filters."""
+        """Close these connections by CLIENT KILL, in batches, and yield the progress with those closed so far.
+
+        Where the server can list them by id, those that no longer pass the filters are spared.
+        """
         server = context.server
         killed = list[Client]()
         batches = context.session.batches(start=4, limit=1 if any(each.memory > _LARGE for each in work) else 64)
@@ -153,7 +157,7 @@ def _plan_item(context: PlanContext, client: Client) -> bytes:
 
 
 def _effects(clients: Sequence[Client]) -> list[Effect]:
-    """Return the changes and the counts for closing these connections."""
+    """Return a change for each connection that is closed, and a tally of their number and their buffers' bytes."""
     changes = [Change(f"client {each.id}", f"{each.address} {each.name}".rstrip(), None) for each in clients]
     return [*changes, Tally(killed=len(clients), bytes=sum(client.memory for client in clients))]
 

@@ -49,6 +49,7 @@ class Hosts(Operation[None]):
     example: ClassVar[str] = "remedis hosts --limit 'cache:!staging'"
 
     def output_layout(self, check: bool) -> Layout:
+        """Return OVERVIEW: each host shows only a failure, and the run ends with one tree of the fleet."""
         return Layout.OVERVIEW
 
     def plan(self, context: PlanContext) -> Iterator[Event]:
@@ -98,11 +99,15 @@ def _first_offsets() -> dict[str, int]:
 
 
 def _slot_count(node: Node) -> int:
+    """Return how many slots a cluster node owns."""
     return sum(last - first + 1 for first, last in node.ranges)
 
 
 def _vitals(context: PlanContext, snapshot: Snapshot) -> list[Value]:
-    """Return one server's row of the vitals table, in the order of `_VITALS`."""
+    """Return one server's row of the vitals table: its memory, keys, traffic, clients, link, uptime and last save.
+
+    The order is that of `_VITALS`. The hit rate is of the last hour where stored counters allow that.
+    """
     now = snapshot.reading
     recent = [each for each in readings_until(context, now, _HIT_RATE_OVER)[:-1] if each.at >= now.at - _HIT_RATE_OVER]
     hits = hit_rate(baseline(recent[0] if recent else None, now), now)
@@ -155,7 +160,10 @@ def _sentinels(run: Run, results: Sequence[Result]) -> Table:
 
 
 def _roots(records: Mapping[str, Mapping[str, Any]], sentinels: Table, results: Sequence[Result]) -> list[Branch]:
-    """Return the tree's top branches. Replicas and Sentinels go under their primary, and it under its cluster."""
+    """Return the top branches of the fleet's tree. `records` has each server's table cells, by its name.
+
+    Replicas, Sentinels and aliases go under their primary, and the primaries of a cluster under one branch.
+    """
     branches = {name: _branch(record) for name, record in records.items()}
     roots: dict[object, Branch] = {}
     for name, record in records.items():

@@ -54,7 +54,7 @@ class History(Operation[None]):
     all: bool = Field(False, description="Also show the runs that only read. --json always has them.")
 
     def output_layout(self, check: bool) -> Layout:
-        """Return the layout: a report for one run, and an overview for the list."""
+        """Return how the terminal shows the result: as a report for one run, and as an overview for the list."""
         return Layout.REPORT if self.run else Layout.OVERVIEW
 
     def plan(self, context: PlanContext) -> Iterator[Event]:

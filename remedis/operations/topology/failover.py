@@ -87,7 +87,10 @@ class Failover(GroupOperation):
         require_known(run, "to", [self.to] if self.to else [])
 
     def resolve_goal(self, context: PlanContext, earlier: Any) -> Any:
-        """Return who hands over to whom. An earlier goal for the same hosts is kept while it can still be reached."""
+        """Return a FailoverGoal as a dict: which primaries step down, for which replicas, and who is to follow those.
+
+        `earlier` is an unfinished run's goal. It is kept if it is for the same hosts, and can still be reached.
+        """
         self._consider_successor(context)
         group = look(context)
         roles = serving_roles(context, group)
@@ -103,7 +106,7 @@ class Failover(GroupOperation):
         return asdict(goal)
 
     def plan(self, context: PlanContext) -> Actions:
-        """Count the host that --to names as a possible member, and plan as any task on a group does."""
+        """Yield the failover's steps by way of `plan_group`, after adding the --to host to the servers to survey."""
         self._consider_successor(context)
         return super().plan(context)
 
@@ -147,7 +150,7 @@ class Failover(GroupOperation):
             yield Bookkeeping(lambda records: records.remove(group.primaries[0].server, _RELEASED_RECORD))
 
     def summarise(self, counts: Mapping[str, int], check: bool) -> str:
-        """Return the failovers made and the time without a primary, or that one was finished or none is needed."""
+        """Return the result's message: the failovers and the time without a primary, a resumed failover, or no need."""
         if counts["failovers"]:
             return with_outage(f"{'would make' if check else 'made'} {count(counts['failovers'], 'failover')}", counts)
         if counts["resumed"]:

@@ -52,6 +52,7 @@ class Rebalance(RebalanceOptions, Operation[Action]):
         yield from Balancer(self, context, context.goal or {}).plan()
 
     def apply(self, work: Action, context: ApplyContext) -> Iterator[Event]:
+        """Run one step of the plan, such as a move of slots, and return its events."""
         return work.run(context)
 
     def summarise(self, counts: Mapping[str, int], check: bool) -> str:

@@ -63,13 +63,18 @@ class ForgetNode(Action):
     node_id: str
 
     def effects(self) -> Sequence[Effect]:
+        """Return the node's change from "a member" to "removed", and a count of one removed node."""
         return [Change(self.name, "a member", "removed"), Tally(removed=1)]
 
     def plan_items(self) -> Sequence[bytes]:
+        """Return one item, with the name and the id of the node to remove."""
         return [f"remove {self.name} ({self.node_id})".encode()]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
-        """Remove the node, unless it is gone. Raise Failure if that is unsafe now, or it is a primary with keys."""
+        """Have the cluster forget the node, and then reset it and disconnect its subscribers. Skip a node that is gone.
+
+        Raise Failure if it has been given slots or replicas since the plan, or is a primary that still holds keys.
+        """
         group = yield from wait_for(context, self._not_ready)
         if not (leaving := group.find(self.node_id)):
             return
@@ -125,7 +130,7 @@ class RemoveNode(GroupOperation):
             raise UsageError(f"--node: {min(unknown)} is no node of the selected clusters. `remedis hosts` lists them")
 
     def plan(self, context: PlanContext) -> Actions:
-        """Count the hosts that --node names as possible members, and plan as any task on a group does."""
+        """Yield the removal's steps by way of `plan_group`, after adding the --node hosts to the servers to survey."""
         # A run that was cut off may have had the others forget a node, and not yet have reset it.
         for host in filter(None, (host_called(context, word) for word in self.node)):
             Survey.of(context).consider(host)

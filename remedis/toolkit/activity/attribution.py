@@ -67,7 +67,11 @@ class Attribution:
     """Shares a profile's time out among commands, families and clients."""
 
     def __init__(self, server: ReadOnlyServer, profile: Profile) -> None:
-        """Work out `usages`, `keys` and `connections`. This may send COMMAND INFO and MEMORY USAGE to the server."""
+        """Work out who uses the server's time, from a profile. This may send COMMAND INFO and MEMORY USAGE.
+
+        `usages` gets each source's calls and time, `keys` each key's sampled commands,
+        and `connections` each client's addresses.
+        """
         self._server = server
         self._profile = profile
         self._listed = {client.address.encode(): client for client in profile.clients}
@@ -114,9 +118,10 @@ class Attribution:
         return seen
 
     def _caller(self, address: bytes, name: str = "") -> tuple[str, str] | None:
-        """Return a client's label and its machine, or None for remedis itself.
+        """Return (label, machine) for the client at this address, or None for remedis itself.
 
-        The label is its name, or else its machine. Replicas, primaries and Sentinels share one label.
+        The label is `name`, or the name in CLIENT LIST or the sample, or else the machine.
+        Replicas, primaries and Sentinels share one label.
         """
         listed = self._listed.get(address)
         name = name or (
@@ -185,9 +190,10 @@ class Attribution:
         return found or {Source(name, "", NOT_SEEN, NOT_SEEN, ""): _Seen(calls=1)}
 
     def _costs(self, name: str, sampled: dict[Source, _Seen]) -> dict[Source, float]:
-        """Return the relative cost of one call of the command `name`, for each source.
+        """Return the relative cost of one call of the command `name`, for each source that sends it.
 
-        The same command may be light for one source and heavy for another.
+        One command may be light for one source and heavy for another. The cost comes from HOTKEYS, the keys' sizes,
+        or on a busy server the gaps between sampled commands. Without any of these, all cost the same.
         """
         if len(sampled) > 1 and self._profile.hot_keys.total() >= _HOT_KEYS_COVER and self._differ_by_family(sampled):
             return self._costs_by_hot_keys(sampled)
@@ -238,7 +244,7 @@ class Attribution:
 
 
 def heaviest(usages: Sequence[Usage]) -> Usage | None:
-    """Return the source that takes the most time, with all its machines together."""
+    """Return the usage of the source that takes the most time, summed over its machines, or None if none takes any."""
     totals: dict[Source, Usage] = {}
     for usage in usages:
         source = usage.source._replace(machine="")

@@ -58,6 +58,7 @@ class Client(NamedTuple):
 
     @property
     def is_remedis(self) -> bool:
+        """Whether its name is one that remedis gives its own connections."""
         return is_our_name(self.name)
 
     @property
@@ -105,7 +106,7 @@ def _takes_ids(server: ReadOnlyServer) -> bool:
 
 
 def _by_ids(server: ReadOnlyServer, last_id: int) -> list[Client]:
-    """List all clients, a range of ids at a time.
+    """Return all clients, by CLIENT LIST ID for the ids from 1 to `last_id`, a batch at a time.
 
     Ids count up, and asking for one that is gone costs next to nothing.
     """

@@ -93,9 +93,9 @@ def _promoted_from(info: Mapping[str, str]) -> str:
 
 
 def _error_counts(lines: Mapping[str, Mapping[str, str]]) -> dict[str, int]:
-    """Return the counts of the commonest error codes that look like the server's own.
+    """Return the counts of the 20 commonest error codes. `lines` has the fields of INFO errorstats, by code.
 
-    A script can make up error codes, and they may hold anything.
+    Only short codes in capital letters count, since a script can make up codes that hold anything.
     """
     counts = {code: int(fields.get("count", 0)) for code, fields in lines.items() if code.isalpha() and code.isupper()}
     return {code: counts[code] for code in sorted(counts, key=lambda code: -counts[code])[:20] if len(code) <= 20}
@@ -155,6 +155,6 @@ def baseline(earlier: Reading | None, later: Reading) -> Reading:
 
 
 def hit_rate(before: Reading, after: Reading) -> float | None:
-    """Return the percentage of look-ups that found their key, if there were any."""
+    """Return the percentage of key look-ups between two readings that found their key, or None without look-ups."""
     hits, misses = after.hits - before.hits, after.misses - before.misses
     return 100 * hits / (hits + misses) if hits + misses > 0 else None

@@ -57,7 +57,10 @@ class PastEvent(NamedTuple):
 
     @classmethod
     def at(cls, moment: float, kind: Kind, what: str, amount: float = 0) -> "PastEvent":
-        """Return an event that begins and ends at one moment."""
+        """Return an event that begins and ends at the Unix time `moment`.
+
+        `what` describes it in words, and `amount` is its number of keys or errors, or the seconds of a stall.
+        """
         return cls(moment, moment, kind, what, amount)
 
 
@@ -104,7 +107,10 @@ def _is_logged(event: PastEvent, logged: Sequence[PastEvent], log_start: float) 
 
 
 def _between(earlier: Reading | None, later: Reading | None) -> Iterator[PastEvent]:
-    """Yield the events that the counters show between two readings, or since the server's start without `earlier`."""
+    """Yield the starts, failovers, full syncs, forks, evictions and errors that two readings of the counters show.
+
+    Without `earlier`, they are those since the server's start.
+    """
     assert later
     is_same = earlier is not None and earlier.run_id == later.run_id
     if earlier and is_same and later.uptime < earlier.uptime - _SLACK:  # one of the two clocks was set back
@@ -131,7 +137,10 @@ def _between(earlier: Reading | None, later: Reading | None) -> Iterator[PastEve
 
 
 def _is_newly_promoted(earlier: Reading | None, later: Reading) -> bool:
-    """Return whether a server that is a primary in the later reading has become one since the earlier."""
+    """Return whether a server that is a primary in the later reading has become one since the earlier.
+
+    Without `earlier`, return whether it has been promoted since its start.
+    """
     if not earlier:
         return bool(later.promoted_from)
     return bool(earlier.follows) or later.promoted_from not in ("", earlier.promoted_from)

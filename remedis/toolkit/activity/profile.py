@@ -42,7 +42,7 @@ class Profile:
 
     @property
     def start(self) -> Reading:
-        """The reading from which rates are counted, which allows for a restart or a reset between the two."""
+        """The reading that rates are counted from: the first, or one with zero counters after a restart or a reset."""
         return baseline(self.before.reading, self.after.reading)
 
     def rate(self, counter: str) -> float:
@@ -124,7 +124,7 @@ def _monitor_obstacle(snapshot: Snapshot) -> str:
 
 
 def _wait(until: float) -> Iterator[Progress]:
-    """Sleep until this time, and yield often, so that the run can be stopped."""
+    """Sleep until `time.monotonic()` reaches `until`, and yield progress often, so that the run can be stopped."""
     while (left := until - time.monotonic()) > 0:
         time.sleep(min(left, 0.1))
         yield Progress("watching")

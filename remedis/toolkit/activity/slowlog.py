@@ -78,6 +78,7 @@ class SlowlogEntry:
 
     @property
     def is_remedis(self) -> bool:
+        """Whether remedis sent the command, going by the client's name."""
         return is_our_name(self.client_name)
 
     @property
@@ -108,7 +109,11 @@ class SlowlogEntry:
         return self.key if self.key is None or self.command == "KEYS" else family_of(self.key)
 
     def advice(self, context: PlanContext) -> Advice:
-        """Return the remedy and the note for this slow command."""
+        """Return the remedy and the note for this slow command, by its kind.
+
+        A delete or flush gets lazy freeing, KEYS gets `harden --guard-user`, and a read of a whole hash gets `split`.
+        Others get only a note.
+        """
         if self.command in _FREEING:
             return lazy_freeing_advice(context, _FREEING[self.command])
         if self.command == "KEYS":

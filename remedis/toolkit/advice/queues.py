@@ -58,4 +58,5 @@ def shape_of(key: bytes, kind: str, exists: Callable[[bytes], bool] | None = Non
 
 @cache
 def _compiled(pattern: bytes) -> re.Pattern[bytes]:
+    """Return a glob pattern as a regular expression, which is compiled only once."""
     return compile_glob(pattern)

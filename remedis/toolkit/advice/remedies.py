@@ -34,8 +34,8 @@ def advise(
 ) -> Advice:
     """Return the advice for a big key: a trim, split or delete with --check, or only a note where no task fits.
 
-    `selector` has the flags that choose the host.
-    `exists(name)` says whether another key exists, which helps to recognise a job queue.
+    `kind` is its type, and `elements` its length if known. `selector` has the flags that choose the host.
+    `exists(name)` says whether another key exists, which helps to recognise a job queue. A queue is left whole.
     """
     where: dict[str, object] = {"db": db or None, "check": True, **selector}
     if retired := re.fullmatch(rb"\{([^{}]+)\}:remedis-retired", key):

@@ -93,7 +93,10 @@ def harm_at_start(server: ReadOnlyServer, name: str, value: str) -> str | None:
 
 
 def data_left_behind(server: ReadOnlyServer, name: str, value: str) -> str | None:
-    """Return why a server would not load what it saves now, if it started with this value."""
+    """Return why a server would not load the data that it saves now, if it started with this value. Else None.
+
+    That is so if the value turns its AOF off, or changes `dir` or the name of the file that it loads.
+    """
     has_aof = server.info("persistence").get("aof_enabled") == "1"
     if name == "appendonly":
         is_dropped = has_aof and value.lower() != "yes"
@@ -105,7 +108,10 @@ def data_left_behind(server: ReadOnlyServer, name: str, value: str) -> str | Non
 
 
 def harms_at_start(files: ConfigFiles, server: ReadOnlyServer, *, has_the_only_copy: bool) -> Iterator[Harm]:
-    """Yield what a restart with the files and the command line as they are would do to the data."""
+    """Yield a Harm for each way in which a restart with the present files would fail, or lose data or modules.
+
+    Data files that the restart would not find count only if the server `has_the_only_copy` of its data.
+    """
     if files.main and (fault := next(startup_faults(files.load(), server.release), None)):
         yield Harm(f"it would not start: {fault}")
     for name in ("appendonly", "maxmemory", *DATABASES, "repl-backlog-size"):

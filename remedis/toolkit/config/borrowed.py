@@ -29,6 +29,7 @@ class GiveBack(Action):
     changes: Sequence[Change]
 
     def effects(self) -> Sequence[Effect]:
+        """Return the change of each borrowed setting back to the server's own value."""
         return self.changes
 
     def run(self, context: ApplyContext) -> Iterator[Event]:

@@ -33,6 +33,7 @@ class Draft:
     """Changes to a configuration's files, line by line."""
 
     def __init__(self, configuration: Configuration) -> None:
+        """Start from the lines of the configuration's files, with no change yet."""
         self._configuration = configuration
         self._lines = {path: lines_of(text) for path, text in configuration.texts.items()}
         self._added: list[str] = []
@@ -40,7 +41,7 @@ class Draft:
     def set(self, goal: Goal, may_edit: Callable[[str], bool]) -> None:
         """Give a setting its goal's value in the draft, by changing the line that counts or by adding lines.
 
-        An included file is edited only for the baseline, and only if `may_edit(path)` is true.
+        A line in an included file is changed only for a goal of `harden`'s baseline where `may_edit(path)` is true.
         Otherwise a line at the end of the main file overrides it.
         """
         main = self._configuration.main
@@ -107,7 +108,10 @@ def lines_for(name: str, directives: Sequence[Directive]) -> list[Directive]:
 
 
 def revert(text: str, backup: str, written: Mapping[str, str]) -> str:
-    """Return `text` with the lines of the `written` settings put back as in the backup. Other edits stay."""
+    """Return a config file's `text` with the lines of some settings put back as in `backup`, its older text.
+
+    `written` has those settings, each with the value that remedis wrote. Other edits stay.
+    """
     now, then = lines_of(text), lines_of(backup)
     ours_now, ours_then = (
         {

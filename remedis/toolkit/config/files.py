@@ -34,7 +34,7 @@ class ConfigFiles:
     """One server's config files, its ACL file and its command line."""
 
     def __init__(self, context: PlanContext, server: ReadOnlyServer | None = None) -> None:
-        """Use the machine of the context's host, and `server` in place of the context's own if it is given."""
+        """Prepare to read the files of `server`, by default the context's own, on the machine of the context's host."""
         self.machine = context.machine
         self._context = context
         self._server = server or context.server
@@ -179,7 +179,10 @@ class ConfigFiles:
         return edit
 
     def _obstacle(self, configuration: Configuration, goal: Goal) -> str | None:
-        """Return why no line in a file can make this value last."""
+        """Return why no line in a config file can make the goal survive a restart, or None if one can.
+
+        The setting may be live only, on the command line, or of a module not loaded at the start. Or there is no file.
+        """
         if reason := live_only(goal.name, self._server.release):
             return reason
         if self.on_command_line(goal.name) is not None:
@@ -191,7 +194,7 @@ class ConfigFiles:
         return module_not_loaded(goal.name, self._server, configuration, self.command_line)
 
     def _exposed(self, configuration: Configuration, goal: Goal) -> bool:
-        """Return whether the goal departs from the baseline, and an included file has the line that counts.
+        """Return whether a goal that is laxer than `harden`'s baseline depends on a line in an included file.
 
         Hardening another server that shares that file would take the value away.
         """
@@ -266,7 +269,7 @@ NO_FILE = "the server was started without a config file; give it one, or put the
 
 
 def acl_directives(text: str, path: str) -> list[Directive]:
-    """Return an ACL file's lines. It has no quoting, so a quote in it is an ordinary character."""
+    """Parse an ACL file's text into directives. Such a file has no quoting, so each quote is replaced by `_` first."""
     return list(directives_in(text.replace('"', "_").replace("'", "_"), path))
 
 

@@ -50,9 +50,10 @@ def guard_goal(user: str, server: ReadOnlyServer) -> Goal:
 
 
 def safe_for_aof(goal: Goal, server: ReadOnlyServer, *, turns_aof_on: bool) -> Generator[Finding, None, Goal | None]:
-    """Return the part of an ACL goal that is safe with an AOF, or None. Yield a finding if that is not all of it.
+    """Return the --guard-user goal, a weaker one that still allows flushes, or None if the user may not flush already.
 
-    Some releases replay the AOF as the default user, who must then keep the right to flush.
+    Some releases replay the AOF as the default user, who must then keep the right to flush. A critical finding is
+    yielded unless the goal stays whole. With `turns_aof_on`, the AOF counts as on even if it is off now.
     """
     has_aof = turns_aof_on or server.info("persistence").get("aof_enabled") == "1"
     flushes = [command.upper() for command in _existing(server) if command != "keys"]
@@ -121,7 +122,7 @@ def rules_for(value: str, server: ReadOnlyServer) -> list[str]:
 
 
 def _existing(server: ReadOnlyServer) -> list[str]:
-    """Return the guarded commands that this server has.
+    """Return those of `keys`, `flushall` and `flushdb` that this server has, or all three if COMMAND is hidden.
 
     A rule for a command that is renamed away would stop some servers from starting.
     """

@@ -26,7 +26,7 @@ class Undo:
     id: str = field(default_factory=lambda: uuid4().hex)
 
     def note_saved(self, goals: Iterable[Goal]) -> None:
-        """Record that these values go into a file. A secret one is not kept."""
+        """Note in `saved` the goals' values, which are being written to a config file. A secret is noted as None."""
         for goal in goals:
             value = buffer_limits.after_both(goal.name, self.saved.get(goal.name), goal.value)
             self.saved[goal.name] = None if is_secret(goal.name) else value

@@ -93,9 +93,10 @@ def setting_order(name: str, before: str, after: str) -> int:
 
 
 def _backlog_growth(server: ReadOnlyServer, new_size: str | None, *, is_limit_lower: bool) -> int:
-    """Return the bytes that the replication backlog has yet to take. They count against maxmemory.
+    """Return the bytes that the replication backlog has yet to take, which count against maxmemory.
 
-    It is 0 unless the backlog gets bigger, or is in use under a lower limit: other changes make nothing worse.
+    `new_size` is the new repl-backlog-size, if any, and `is_limit_lower` says whether maxmemory is being lowered.
+    The result is 0 unless the backlog gets bigger, or is in use under a lower limit: nothing else makes it worse.
     """
     replication = server.info("replication")
     old = int(replication.get("repl_backlog_size", 0))

@@ -20,7 +20,10 @@ _LONGEST_SOCKET = 107  # bytes of a path, on Linux
 
 
 def missing_path(machine: ReadOnlyMachine, name: str, value: str) -> str | None:
-    """Return why a server could not start with this line, if it needs a file or a folder that is not there."""
+    """Return "PATH does not exist" if the setting `name` needs a file or a folder that the machine lacks, or None.
+
+    A server would not start then. Only an absolute path in `value` is checked.
+    """
     if name not in (*_MUST_EXIST, *_MADE_BY_THE_SERVER) or not value.startswith("/"):
         return None
     needed = value if name in _MUST_EXIST else str(PurePosixPath(value).parent)
@@ -28,7 +31,10 @@ def missing_path(machine: ReadOnlyMachine, name: str, value: str) -> str | None:
 
 
 def refused_lines(files: ConfigFiles, server: ReadOnlyServer) -> Iterator[str]:
-    """Yield the place of each line that the server would not start with, and why."""
+    """Yield a sentence for each config line that would stop the server's start, with its place and the reason.
+
+    Its program may refuse the line, a path may be missing or too long, or a user may be defined beside an aclfile.
+    """
     if not files.main:
         return
     configuration = files.as_first_read
@@ -48,7 +54,10 @@ def refused_lines(files: ConfigFiles, server: ReadOnlyServer) -> Iterator[str]:
 
 
 def _objections(files: ConfigFiles, server: ReadOnlyServer, lines: list[Directive]) -> Iterator[str]:
-    """Yield the place of lines that the server's executable refuses to start with, and why."""
+    """Have the server's executable parse these config lines, and yield a sentence with the place of one it refuses.
+
+    From release 8 on, also yield one for each unknown setting. A reason that may quote a password is left out.
+    """
     program = server.about.get("executable", "")
     written = _as_written(files.as_first_read, [line for line in lines if line.name not in WITH_SIDE_EFFECTS])
     if objection := files.machine.objection_to(program, [text for text, _ in written]):

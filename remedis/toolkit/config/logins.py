@@ -101,9 +101,10 @@ def require_rights(server: ReadOnlyServer, name: str, commands: Sequence[str]) -
 def lost_logins(
     before: Users, after: Users, *, with_rights: bool, server: ReadOnlyServer | None = None
 ) -> Iterator[str]:
-    """Yield in words each user, password or (`with_rights`) right that works in `before` and not in `after`.
+    """Yield a phrase, such as "the user app", for each user of `before` who loses a login or a right in `after`.
 
-    Releases have different commands, so compare rights only within one. The `server` says what its categories hold.
+    Rights count only `with_rights`. `server` is then asked which commands each ACL category holds.
+    Releases have different commands, so compare rights only within one.
     """
     vocabulary = cache(lambda: Vocabulary.of(server) if server else Vocabulary())
     for name, user in before.items():
@@ -130,7 +131,10 @@ def lost_access(before: Users, release: Release, after: Users, server: ReadOnlyS
 
 
 def _patterns_of(users: Users, release: Release) -> Users:
-    """Return the users with only their rights to keys and channels."""
+    """Return the users without their rules for commands and their selectors, so that keys and channels remain.
+
+    If their `release` is older than 6.2, which has no rules for channels, each is given `&*`.
+    """
     given = ["&*"] if release.version < (6, 2) else []  # it has no rules for channels
     return {name: replace(user, rights=[*given, *_without_commands(user)]) for name, user in users.items()}
 

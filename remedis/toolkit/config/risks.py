@@ -118,8 +118,9 @@ def startup_faults(configuration: Configuration, release: Release) -> Iterator[s
 
 
 def damage(before: Configuration, after: Configuration, release: Release, arguments: list[str] | None) -> Iterator[str]:
-    """Yield in words what CONFIG REWRITE has broken, by comparing the files before and after it.
+    """Yield a sentence for each thing that CONFIG REWRITE has broken, by comparing the files before and after it.
 
+    That is a fault that stops the start, lost include or rename-command lines, or a module or a user given twice.
     `arguments` is the server's command line, or None if that cannot be read.
     """
     yield from startup_faults(after, release)

@@ -50,6 +50,7 @@ class StoppedServer:
     """One host's files. It needs file access, and redis_config_file, redis_log_file or redis_service."""
 
     def __init__(self, context: PlanContext, host: Host) -> None:
+        """Prepare to read files and run commands on the host's machine. The host must have file access."""
         assert host.file_access
         self._host = host
         self._machine = context.machine_of(host)
@@ -63,7 +64,7 @@ class StoppedServer:
         return Configuration.load(main, self._read, self._machine.expand, str(PurePosixPath(main).parent))
 
     def last_failure(self) -> str | None:
-        """Return why it gave up at its last start, if its log shows that it did."""
+        """Return why the server's last start failed, by its log. None if it succeeded, or no known cause shows."""
         log = self._log()
         last_start = log[max((found.start() for found in _BEGINNING.finditer(log)), default=len(log)) :]
         if re.search("(?i)ready to accept connections", last_start):

@@ -29,10 +29,12 @@ class Shown:
     chain: Sequence["Certificate"]  # itself first, and then those that the server can send along
 
     def __str__(self) -> str:
+        """Return "the certificate in PATH", for use in a message."""
         return f"the certificate in {self.path}"
 
     @property
     def certificate(self) -> "Certificate":
+        """The server's own certificate, which is the first of the chain."""
         return self.chain[0]
 
 
@@ -76,7 +78,7 @@ class TlsFiles:
 
     @property
     def shown(self) -> list[Shown]:
-        """Its one certificate, or its two."""
+        """The certificate that the server shows to clients, and then its own client certificate if it has one."""
         return [self.as_server] if self.as_client is self.as_server else [self.as_server, self.as_client]
 
     def trusts(self, chain: Sequence["Certificate"]) -> bool:
@@ -108,9 +110,10 @@ def _links_by_tls(setting: Setting) -> bool:
 
 
 def faults_of(context: PlanContext, files: TlsFiles, served: "Certificate | None") -> Iterator[str]:
-    """Yield each reason why the context's host should not load its files: dates, keys, or that remedis is shut out.
+    """Yield each reason why the context's server should not load these TLS files.
 
-    `served` is the certificate that the server has now, if that is known.
+    A certificate may be expired, not valid yet, or not match its key. Or remedis could no longer connect, for a lost
+    name or an untrusted CA. `served` is the certificate that the server has now, if that is known.
     """
     for shown in files.shown:
         if shown is files.as_server or files.links_by_tls:

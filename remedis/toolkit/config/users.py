@@ -193,6 +193,7 @@ class ChangeUsers(Action):
         return [*map(self._change, self.unmet), *stale, *self.saving]
 
     def plan_items(self) -> Sequence[bytes]:
+        """Return one item for each wanted user, with its name, its server and its rules, but no password."""
         items = (f"{name} on {self.users.member.name} = {describe(user)}" for name, user in self.wanted.items())
         return [item.encode(errors="surrogateescape") for item in items]
 
@@ -202,7 +203,10 @@ class ChangeUsers(Action):
         return Finding("not-persisted", "critical", self.users.member.name, message)
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
-        """Set the users on the running server, bring its requirepass up to date, and save them."""
+        """Set the users on the running server, bring its requirepass up to date, and save them. Yield each change.
+
+        Raise Failure if the server refuses a change. If the users cannot be saved, yield a critical finding.
+        """
         users = self.users
         server = context.writable(self.users.member.server)
         with context.turn(SETTINGS_TURN, [server]):

@@ -63,12 +63,18 @@ def announced_address(host: Host, server: ReadOnlyServer) -> Address:
 
 
 def _name_of(host: Host) -> str:
-    """Return a server's host name. Behind a tunnel, that is its machine's name, since we connect to the loopback."""
+    """Return a server's host name or, if we reach it by a tunnel or a Unix socket, the name of its machine.
+
+    A tunnel's own address is the loopback, which is of no use to other servers.
+    """
     return host.location if host.endpoint.tunnel or host.endpoint.socket else host.endpoint.host
 
 
 def _own_address(host: Host, server: ReadOnlyServer) -> str | None:
-    """Return the IP address of a server's host name, which may be an alias in ssh_config, or None if it has none."""
+    """Return the IP address of a server's host name, or None if there is none that other servers could use.
+
+    Behind a tunnel, a name that does not resolve is also looked up as an alias in ssh_config.
+    """
     endpoint = host.endpoint
     if (address := _resolved(_name_of(host))) or not endpoint.tunnel:
         return address
@@ -90,7 +96,10 @@ def _resolved(name: str) -> str | None:
 
 
 def _addresses_in_use(target: Member, group: Group) -> Iterator[Address]:
-    """Yield the addresses that lead others to the target, the best proven first."""
+    """Yield the addresses by which other servers already know the target, the most reliable first.
+
+    First come those that its linked replicas follow, then the Sentinels', then any other that a member uses.
+    """
     yield from (member.followed_address for member in group.replicas_of(target) if member.is_healthy)
     for sentinel in group.live_sentinels:
         entries = (sentinel.primary, *sentinel.replicas)
@@ -99,6 +108,7 @@ def _addresses_in_use(target: Member, group: Group) -> Iterator[Address]:
 
 
 def _replicates_by_tls(server: ReadOnlyServer) -> bool:
+    """Return whether a server has `tls-replication yes`, and so connects to its primary by TLS."""
     return server.setting("tls-replication") == "yes"
 
 

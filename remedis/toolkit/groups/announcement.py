@@ -65,7 +65,7 @@ def rivals_of(group: Group, successor: str) -> list[str]:
 
 
 def able_sentinels(group: Group, successor: str) -> list[Sentinel]:
-    """Return the Sentinels that would act now, and that could pick this server."""
+    """Return the live Sentinels that would carry out a failover now, and that see `successor` as promotable."""
     return [each for each in group.live_sentinels if not each.inability and _entry(group, each, successor)]
 
 
@@ -83,7 +83,7 @@ class Announcement(ExitStack):
     """Has the Sentinels name one server as the primary. The priorities that it borrows go back when it closes."""
 
     def __init__(self, context: ApplyContext, group: Group, successor: str) -> None:
-        """Choose the Sentinels that can name `successor`. Nothing is sent to them yet."""
+        """Prepare to announce the server named `successor`, and note which Sentinels could pick it. Nothing is sent."""
         super().__init__()
         self._context = context
         self._group = group
@@ -96,9 +96,10 @@ class Announcement(ExitStack):
         self.callback(self._save_own_priorities)
 
     def steer(self) -> Generator[Event, None, Group]:
-        """Make the successor the Sentinels' first choice, wait until they have heard of it, and return the picture.
+        """Make the successor the Sentinels' first choice, wait until they know that, and return the group then.
 
-        Where needed, replica-priority is changed on the successor and its rivals until the announcement closes.
+        If another replica ranks as high, the successor gets replica-priority 1, and each other with 1 gets 2.
+        The old values go back when the announcement closes.
         """
         successor = self._group.member(self._successor)
         rivals = [each for each in self._group.live if each is not successor and _priority(each)]
@@ -222,13 +223,16 @@ class Announcement(ExitStack):
         return no_able_sentinel(group, self._successor)
 
     def _borrow(self, priorities: Mapping[Member, int]) -> None:
-        """Give these replicas other priorities, until the announcement ends."""
+        """Set each server's replica-priority to its value in `priorities`, until the announcement closes."""
         for member, priority in priorities.items():
             self._lenders.add(member)
             self.enter_context(borrowing(self._context, member.server, {PRIORITY: str(priority)}))
 
     def _save_own_priorities(self) -> None:
-        """Put the replicas' own priorities back and save them, if a Sentinel may have rewritten their files."""
+        """Put the borrowed priorities back and save them by CONFIG REWRITE, if a Sentinel may have begun a failover.
+
+        In a failover Sentinel has the servers rewrite their files, which saves the borrowed values.
+        """
         if self._at_work or self._unanswered:
             return_priorities(self._context, list(self._lenders))
 

@@ -16,13 +16,19 @@ _WILDCARDS = {"*", "0.0.0.0", "::*", "::"}
 
 
 def obstacles_to_comeback(files: ConfigFiles, member: Member) -> Iterator[str]:
-    """Yield a sentence for each way in which a server would not start from these files, or not where it is now."""
+    """Yield a sentence for each reason why a restart from these config files would not bring the server back as it is.
+
+    It would refuse a line and not start, or it would get another port, cluster setting or `bind` address.
+    """
     yield from (f"it would not start: {fault}" for fault in refused_lines(files, member.server))
     yield from moves_at_restart(files, member)
 
 
 def moves_at_restart(files: ConfigFiles, member: Member) -> Iterator[str]:
-    """Yield a sentence for each way in which a server would come back from these files at another place."""
+    """Yield a sentence for each port, cluster setting or `bind` address that a restart from these files would change.
+
+    A change of `bind` counts only if it drops the address at which remedis reaches the server.
+    """
     yield from _changes_at_restart(files, member)
     yield from _lost_address(files, member)
 

@@ -118,7 +118,10 @@ def _require_commands(followers: Sequence[Member], successor: Member, *, is_watc
 
 
 def _check_rivals(group: Group, roles: Roles, primary: Member, successor: Member) -> None:
-    """Raise Failure unless every other replica that Sentinel could pick would do as well."""
+    """Raise Failure if Sentinel could promote a replica other than `successor` that is not fit to be the primary.
+
+    Fit means in sync with `primary`, and passing `check_successor`.
+    """
     fit = {role.name for role in replicas_of(roles, primary.name) if role.healthy and not role.diverged}
     for name in rivals_of(group, successor.name):
         if name == primary.name:  # it has yet to hand over to this one
@@ -147,6 +150,7 @@ class HandOver(Action):
         return self.promotion.replica
 
     def effects(self) -> Sequence[Effect]:
+        """Return the role changes of the old primary and of the replica, and a count of one failover."""
         return [
             Change(self.primary, "primary", f"replica of {self.replica}"),
             Change(self.replica, f"replica of {self.primary}", "primary"),
@@ -154,6 +158,7 @@ class HandOver(Action):
         ]
 
     def plan_items(self) -> Sequence[bytes]:
+        """Return the one line that a saved plan must have for this step: 'PRIMARY hands over to REPLICA'."""
         return [f"{self.primary} hands over to {self.replica}".encode()]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
@@ -215,7 +220,10 @@ class HandOver(Action):
         switch(context, primary, replica, listed_address(group, primary, replica), catch_up)
 
     def _under_sentinel(self, context: ApplyContext, group: Group) -> Iterator[Event]:
-        """Steer the Sentinels to the replica, hand over, close the old primary's clients, and wait until all agree."""
+        """Hand over in a group with Sentinels, and wait until they and the servers agree on the new roles.
+
+        First make the replica the Sentinels' choice. After the switch, disconnect the old primary's clients.
+        """
         with Announcement(context, group, self.replica) as announcement:
             group = yield from announcement.steer()
             yield from announcement.await_quickest_moment()
@@ -225,7 +233,11 @@ class HandOver(Action):
             yield from wait_for(context, self._not_settled)
 
     def _switch_and_announce(self, context: ApplyContext, group: Group, announcement: Announcement) -> None:
-        """Hand over, and have the Sentinels name the new primary. If they refuse, switch back and raise Failure."""
+        """Have the replica take over by FAILOVER, and then have the Sentinels name it as the primary.
+
+        If they refuse, or another replica that they could pick lags, give the old primary its role back.
+        Then raise Failure, or TransientError if a retry could succeed.
+        """
         primary, replica = group.member(self.primary), group.member(self.replica)
         rivals = [group.member(name) for name in rivals_of(group, self.replica)]
         self._switch(context, group)
@@ -239,7 +251,10 @@ class HandOver(Action):
             raise kind(f"{refusal}. {self.primary} has its role back, and goes on serving") from None
 
     def _not_ready(self, group: Group) -> str | None:
-        """Return why the hand-over cannot start yet. Raise PlanAgain if one of the two has changed its role."""
+        """Return why the hand-over cannot start yet, such as a lagging replica or nodes that disagree, or None.
+
+        Raise PlanAgain if the primary or the replica has changed its role since the plan.
+        """
         primary, replica = group.member(self.primary), group.member(self.replica)
         if primary.connection and replica.connection and (replica.is_primary or not primary.is_primary):
             raise PlanAgain(f"{self.replica} is no replica of {self.primary} any more")
@@ -289,6 +304,7 @@ class EndHandOver(Action):
     replica: str
 
     def effects(self) -> Sequence[Effect]:
+        """Return the change of the primary from 'stuck in a FAILOVER' back to 'primary'."""
         return [Change(self.primary, "stuck in a FAILOVER", "primary")]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
@@ -307,10 +323,15 @@ class TellSentinels(Action):
     successor: str
 
     def effects(self) -> Sequence[Effect]:
+        """Return the change of the primary that Sentinel names, from the old primary to its successor."""
         return [Change("the primary that Sentinel names", self.primary, self.successor)]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
-        """Tell the Sentinels, unless they agree by now, and then always raise PlanAgain."""
+        """Have the Sentinels name the successor, unless they do by now, and then always raise PlanAgain.
+
+        That takes SENTINEL FAILOVER, with replica-priority 0 on all other servers meanwhile.
+        The old primary's clients are then disconnected, so that they ask Sentinel again.
+        """
         group = yield from wait_for(context, lambda now: now.disagreement() and no_able_sentinel(now, self.successor))
         if group.disagreement():
             with Announcement(context, group, self.successor) as announcement:
@@ -334,17 +355,18 @@ class ReturnPriorities(Action):
     changes: dict[str, Change]  # by member
 
     def effects(self) -> Sequence[Effect]:
+        """Return, for each server, the change of its replica-priority from the borrowed value back to its own."""
         return [Change(f"{each.subject} of {name}", each.before, each.after) for name, each in self.changes.items()]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
-        """Wait until the group agrees, and give the replicas their own priorities back."""
+        """Wait until the Sentinels agree on the primary, then put each replica-priority back and save it."""
         group = yield from wait_for(context, Group.disagreement)
         return_priorities(context, [group.member(name) for name in self.changes])
         yield from self.effects()
 
 
 def report_outage(subject: str, seconds: float) -> Iterator[Event]:
-    """Yield the time without a primary as a count, and as a warning if it was long."""
+    """Yield `seconds` without a primary as the count `no_primary_ms` and, above two seconds, a warning on `subject`."""
     yield Tally(no_primary_ms=round(seconds * 1000))
     if seconds > _OUTAGE:
         yield Finding("outage", "warning", subject, f"its clients had no primary for up to {format_duration(seconds)}")
@@ -410,6 +432,9 @@ def disconnect_subscribers(context: ApplyContext, member: Member) -> int:
 
 
 def _replicas_not_online(group: Group, primary: Member) -> set[str | None]:
-    """Return the replicas whose sync has not ended for their primary. A replica may show its link as up before that."""
+    """Return the names of the replicas that the primary lists, but not yet as online. None stands for an unknown one.
+
+    A replica may show its link as up before its primary has finished the sync.
+    """
     syncing = set(replica_addresses(primary.info)) - set(replica_addresses(primary.info, online_only=True))
     return {group.names.get((primary.name, address)) for address in syncing}

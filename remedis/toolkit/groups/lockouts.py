@@ -71,9 +71,10 @@ class _Target:
         return self.describe_lost_right(name, needs) if _lets_in(new, passwords) else f"its login as {name}"
 
     def describe_lost_right(self, name: str, needs: str, *, was: str | None = None) -> str | None:
-        """Return a phrase for the first right that a user would lose, of those for the commands in `needs`.
+        """Return a phrase for the first command in `needs` that the user `name` could no longer run, or None.
 
-        Return None too if the user is missing before or after. `was` is the user's earlier name, if that differs.
+        `needs` has command names, separated by spaces. `was` is the user that the client logged in as before the
+        change, if that is another. A user that is missing before or after gives None.
         """
         old, new = self.before.get(was or name), self.after.get(name)
         if not (old and new) or old.rights == new.rights:
@@ -87,7 +88,10 @@ class _Target:
 
 
 def own_lockouts(group: Group, changes: Mapping[str, LoginChange]) -> Iterator[str]:
-    """Yield a message for each server on which the changes would take away the login or a right that remedis needs."""
+    """Yield a message for each server on which remedis would lose its login, or a right that it needs.
+
+    `changes` has the new users or login settings, by server name.
+    """
     for name, change in changes.items():
         login = (member := group.members[name]).host.endpoint
         passwords = [login.password, login.old_password]
@@ -96,7 +100,10 @@ def own_lockouts(group: Group, changes: Mapping[str, LoginChange]) -> Iterator[s
 
 
 def lockouts(context: PlanContext, group: Group, changes: Mapping[str, LoginChange]) -> Iterator[str]:
-    """Yield how replicas and Sentinels that can log in now would be locked out, once all changes are made."""
+    """Yield a message for each replica or Sentinel that can log in to a server now, and could not after the changes.
+
+    `changes` has the new users or login settings, by server name. Losing a needed command counts too.
+    """
     if len(group.members) == 1 and not group.sentinels:
         return
     for member in group.live:
@@ -109,7 +116,10 @@ def lockouts(context: PlanContext, group: Group, changes: Mapping[str, LoginChan
 
 
 def _followers(group: Group, primary: Member) -> list[Member]:
-    """Return the members that follow a server, or that would after a failover which nobody has asked for."""
+    """Return the members that follow `primary`, or that could come to follow it by an automatic failover.
+
+    In a cluster or under Sentinel those are all others of its shard. Elsewhere they are its direct replicas.
+    """
     roles = group.roles()
     others = [member for member in group.members.values() if member is not primary]
     if group.is_cluster or group.sentinels:

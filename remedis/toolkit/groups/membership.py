@@ -29,10 +29,11 @@ class Follow(Action):
     is_part_of_a_failover: bool
 
     def effects(self) -> Sequence[Effect]:
+        """Return the change of the replica from its old primary to its new one."""
         return [Change(self.replica, f"replica of {self.before}", f"replica of {self.primary}")]
 
     def plan_items(self) -> Sequence[bytes]:
-        """Return the move, or nothing if it is part of a failover."""
+        """Return the plan's line 'REPLICA follows PRIMARY', or nothing if this step is part of a failover."""
         return () if self.is_part_of_a_failover else [f"{self.replica} follows {self.primary}".encode()]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
@@ -62,6 +63,7 @@ class FullSync(Action):
     replica: str
 
     def effects(self) -> Sequence[Effect]:
+        """Return the change of the replica from 'may have skipped commands' to 'fully synchronised'."""
         return [Change(self.replica, "may have skipped commands", "fully synchronised")]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
@@ -90,7 +92,11 @@ class FullSync(Action):
 
 
 def note_gaps(context: ApplyContext, replica: Member, primary: Member) -> None:
-    """Record that a replica needs a full sync, before the restart that hides this."""
+    """Store a record that this replica may lack writes, and so needs a full sync from `primary`.
+
+    Call it before a restart, which clears the replica's count of rejected commands. The record has the primary's
+    counts of syncs, which later show whether the full sync has happened.
+    """
     context.records.put(replica.server, AWAITS_FULL_SYNC, {"primary": primary.name, "syncs": _syncs(primary)})
 
 
@@ -120,9 +126,9 @@ def follow_by_full_sync(context: ApplyContext, replica: Member, address: tuple[s
 def meet(
     context: ApplyContext, group: Group, newcomer: Member, first: Sequence[Command] = ()
 ) -> Generator[Event, None, Group]:
-    """Send CLUSTER MEET from the newcomer to every live member, wait until all agree, and return the picture then.
+    """Send CLUSTER MEET from the newcomer to every live member, wait until all agree, and return the group then.
 
-    That is quicker than gossip. The commands in `first` go to the newcomer before, in the same request.
+    Meeting each one is quicker than gossip. The commands in `first` go to the newcomer before, in the same request.
     """
     members = [member for member in group.live if member.name != newcomer.name]
     commands = list(first)  # in the same request, so that a kill does not leave the node alone
@@ -141,9 +147,10 @@ def meet(
 
 
 def forget(context: ApplyContext, group: Group, leaving: Member) -> Iterator[Event]:
-    """Have all other live nodes forget one, reset it with CLUSTER RESET HARD if it answers, and wait until it is gone.
+    """Remove `leaving` from the cluster by CLUSTER FORGET on all other live nodes, and wait until none knows it.
 
-    In the other order, a killed run would leave the node's old entry in the cluster.
+    If it answers, it gets CLUSTER RESET HARD after they have forgotten it. In the other order, a killed run would
+    leave the node's old entry in the cluster.
     """
     for member in group.live:
         if member is not leaving:
@@ -159,7 +166,7 @@ def forget(context: ApplyContext, group: Group, leaving: Member) -> Iterator[Eve
 
 
 def not_following(group: Group, replica: str, primary: str) -> str | None:
-    """Return why a server is not yet a healthy replica of that primary, and known to all as one."""
+    """Return why `replica` is not yet in sync with `primary`, or who still has a wrong view of the roles. Else None."""
     member = group.members.get(replica)
     if not (member and member.is_healthy and group.primary_of(member) == primary):
         return f"{replica} has not synchronised with {primary}"

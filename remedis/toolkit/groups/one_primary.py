@@ -31,10 +31,10 @@ def astray(roles: Roles, primary: str) -> list[Role]:
 def evident_primary(
     roles: Roles, named: str | None, drawbacks: Callable[[str], tuple[int, ...]] = lambda _: ()
 ) -> str | None:
-    """Return the server that should be the primary, or None if that is unclear and the operator must choose.
+    """Return the name of the server that should be the primary, or None if the operator must choose.
 
-    `named` is the choice of most Sentinels. Of replicas with the same writes, the one with the least `drawbacks` is
-    best.
+    `named` is the choice of most Sentinels. `drawbacks(name)` gives a sort key of what speaks against a server.
+    If the group has no primary, the replica with the lowest key wins among those that have every write.
     """
     holders = _holders(roles)
     if not (primaries := [role for role in holders if not role.primary]):
@@ -51,7 +51,10 @@ def evident_primary(
 
 
 def likeliest_primary(roles: Roles, named: str | None) -> str:
-    """Return the server to suggest as the primary, where the operator has to choose. `named` is Sentinel's choice."""
+    """Return the name of the server to suggest as the primary, where the operator has to choose.
+
+    One that seems to have restarted empty is left out. Primaries come first, and then `named`, the Sentinels' choice.
+    """
     full = [role for role in _holders(roles) if not has_started_afresh(roles, role)]
     return min(full, key=lambda role: (bool(role.primary), _rank(roles, role, named))).name
 
@@ -108,7 +111,8 @@ def _root_of(roles: Roles, name: str) -> str:
 def _rank(roles: Roles, role: Role, named: str | None, drawbacks: tuple[int, ...] = ()) -> tuple[object, ...]:
     """Return a sort key by which the best candidate for primary comes first.
 
-    `named` is the choice of most Sentinels, and wins. Lower `drawbacks` count before a higher offset.
+    The order is: it is `named` (the Sentinels' choice), has the most followers, writes a dump that all can load,
+    has the lowest `drawbacks` (what speaks against it), the highest offset, the lowest replica-priority.
     """
     outdates = any(cannot_follow(other, role) for other in roles.values())
     followers = sum(_root_of(roles, name) == role.name for name in roles) if not role.primary else 0

@@ -59,6 +59,7 @@ class GroupOperation(Operation[Action]):
     impact: ClassVar[Impact] = Impact.REMOVES
 
     def lock_name(self) -> str | None:
+        """Return TOPOLOGY_LOCK, which all tasks that change roles or move slots share, so that they never overlap."""
         return TOPOLOGY_LOCK
 
     def plan(self, context: PlanContext) -> Actions:
@@ -79,7 +80,7 @@ class GroupOperation(Operation[Action]):
 
 
 def serving_roles(context: PlanContext, group: Group) -> dict[str, Role]:
-    """Return the roles as they are once a hand-over that is stuck has been ended."""
+    """Return each member's role by name, as it will be once a primary that is stuck in a FAILOVER serves again."""
     return roles_after(roles_of(context, group), *(Reinstate(name) for name in _stuck(group)))
 
 
@@ -89,9 +90,10 @@ def _stuck(group: Group) -> list[str]:
 
 
 def _when_at_rest(context: PlanContext) -> Generator[Pause, None, Group]:
-    """Wait until the members are healthy, and return a picture. If the wait runs out, return one all the same.
+    """Wait until each member has loaded its data and is in sync, and return the group as it is then.
 
-    A member that is down is waited for only when the job plans again after a fault.
+    If the wait runs out, return it all the same. A member that is down is waited for only when the job plans again
+    after a fault.
     """
     group = look(context)
     is_after_a_fault = context.job.plans > 1
@@ -112,7 +114,10 @@ def _when_at_rest(context: PlanContext) -> Generator[Pause, None, Group]:
 
 
 def _is_syncing(group: Group) -> bool:
-    """Return whether a load or a sync is under way. Only the primary shows one that waits for its fork."""
+    """Return whether any member is loading its data or is in a full sync.
+
+    A sync that still waits for the primary's fork counts too. Only the primary shows that one.
+    """
     members = group.members.values()
     is_waiting = any("state=wait_bgsave" in line for member in members for line in member.info.values())
     return is_waiting or any(member.is_catching_up for member in members)
@@ -212,7 +217,10 @@ def _no_roles() -> list[Roles]:
 
 
 def topology_table(context: PlanContext, after: Roles, restarted: Collection[str] = ()) -> Table:
-    """Return a table of each server's role when the job began, and its role in `after`."""
+    """Return a table of each server's machine, its role when the job began, and its role in `after`.
+
+    The servers in `restarted` get ', restarted' after their new role.
+    """
     before = first_roles(context, after)
     everyone = {**after, **before}
     order = sorted(everyone.values(), key=lambda role: (role.primary or role.name, bool(role.primary), role.name))
@@ -245,8 +253,9 @@ def with_outage(said: str, counts: Mapping[str, int]) -> str:
 
 
 def require_known(run: Run, option: str, words: Iterable[str]) -> None:
-    """Raise UsageError for a word that is no host of the inventory, and looks like no address or node id.
+    """Raise UsageError if one of `words` is no inventory host, and looks like no address or node id.
 
+    The words were given for the flag `option`, which the message names.
     A misspelt host would otherwise be in no selected group, and the run would succeed.
     """
     names = run.fleet.names if run.fleet else {}

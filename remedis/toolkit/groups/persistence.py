@@ -32,12 +32,16 @@ class SaveRoles(Action):
 
 
 def config_files(context: PlanContext, member: Member) -> ConfigFiles:
-    """Return a member's config files."""
+    """Return the ConfigFiles through which a member's config files are read and edited on its machine."""
     return ConfigFiles(context.on(member.host), member.server)
 
 
 def role_obstacle(context: PlanContext, member: Member) -> str | None:
-    """Return why a new role could not be saved, if that can be told beforehand."""
+    """Return why a new role could not be saved in the server's config file, or None if no obstacle is seen.
+
+    The causes are: no config file, a file that cannot be edited, replicaof on the command line or, without file
+    access, an unsafe CONFIG REWRITE.
+    """
     if not member.server.about.get("config_file"):
         return "it has no config file"
     if not member.host.file_access:
@@ -53,7 +57,10 @@ def role_obstacle(context: PlanContext, member: Member) -> str | None:
 
 
 def _live_only_persistence(context: PlanContext, member: Member) -> str | None:
-    """Return a complaint if `harden` has changed how this process saves its data, and has kept that out of its file."""
+    """Return a message if `harden` has set `save` or a data file setting on the live server only, or else None.
+
+    CONFIG REWRITE would write that setting to the config file too.
+    """
     record = ledger.load(context.on(member.host))
     is_current = record.run_id == member.server.about.get("run_id")
     names = [name for name in record.unsaved if is_current and name in (*DATA_FILES, "save")]
@@ -92,7 +99,7 @@ def warn_of_data_missed_at_start(context: PlanContext, successor: Member) -> Ite
 
 
 def has_its_role_saved(context: PlanContext, member: Member) -> bool:
-    """Return whether its files and its command line are seen to give it the role that it has now."""
+    """Return whether a restart would give a server the role that it has now. False if its files cannot be read."""
     with suppress(FileAccessError):
         if member.host.file_access:
             saved = (config_files(context, member).at_start("replicaof") or "").split()
@@ -101,7 +108,10 @@ def has_its_role_saved(context: PlanContext, member: Member) -> bool:
 
 
 def may_restart_as_replica(context: PlanContext, primary: Member) -> bool:
-    """Return whether a primary's files give it a primary or, where they cannot be read, whether it has had one."""
+    """Return whether a primary might come back from a restart as a replica.
+
+    It would if its files have a replicaof line. Where they cannot be read, any sign that it was a replica counts.
+    """
     with suppress(FileAccessError):
         if primary.host.file_access:
             return (config_files(context, primary).at_start("replicaof") or "no one").lower() != "no one"
@@ -154,7 +164,10 @@ def _role_now(member: Member) -> list[str]:
 
 
 def _edit_files(context: ApplyContext, member: Member) -> str | None:
-    """Back up the config file, and write the current role. Return the obstacle if an included file prevents that."""
+    """Back up the config file, and make its replicaof line match the server's live role. Return None once done.
+
+    If the server is a primary and an included file sets replicaof, change nothing and return a message on that.
+    """
     files = config_files(context, member)
     machine = context.machine_of(member.host)
     wanted = _role_now(member)

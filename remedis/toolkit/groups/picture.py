@@ -58,7 +58,7 @@ class Group:
 
     @property
     def absent(self) -> list[Member]:
-        """The members that do not answer, except those that are loading, and the entries of replaced nodes."""
+        """The members that do not answer. Loading ones are left out, and so are the old entries of replaced nodes."""
         return [each for each in self.members.values() if not (each.connection or each.is_loading or is_ghost(each))]
 
     def primary_of(self, member: Member) -> str | None:
@@ -81,7 +81,7 @@ class Group:
         return [member for member in self.live if self.primary_of(member) == primary.name]
 
     def roles(self) -> dict[str, Role]:
-        """Return the members as the planner sees them."""
+        """Return each member's Role by name: whom it follows, its health, priority, release and data."""
         return {name: self._role(member) for name, member in self.members.items()}
 
     @property
@@ -106,7 +106,10 @@ class Group:
         return self.named_in(sentinel, sentinel.primary)
 
     def known_to(self, sentinel: Sentinel) -> dict[str, Entry]:
-        """Return a Sentinel's entry for each server that it watches. Of two for one server, the live one counts."""
+        """Return a Sentinel's entry for each server that it watches, by the server's name.
+
+        If it has two entries for one server, the one that is not down counts.
+        """
         replicas = sorted(sentinel.replicas, key=is_down, reverse=True)
         return {self.named_in(sentinel, entry): entry for entry in (*replicas, sentinel.primary)}
 
@@ -123,7 +126,7 @@ class Group:
 
     @property
     def named_primary(self) -> str | None:
-        """The server that most of the Sentinels which answer take for the primary."""
+        """The name of the server that over half of the live Sentinels take for the primary, or None."""
         votes = Counter(map(self.believed_primary, self.live_sentinels))
         return next((name for name, number in votes.items() if 2 * number > votes.total()), None)
 
@@ -178,7 +181,7 @@ class Group:
         return None
 
     def _role(self, member: Member) -> Role:
-        """Return a member as the planner sees it."""
+        """Return a member's Role for the planner: whom it follows, its health, priority, release and data."""
         primary, node = self.primary_of(member), member.node
         priority = int(member.info.get("slave_priority", 100))
         return Role(
@@ -242,10 +245,10 @@ def may_lose_keys(replica: Member, primary: Member) -> bool:
 
 
 def is_only_behind(replica: Member, primary: Member) -> bool:
-    """Return whether a replica has at most twice the keys of this primary, and neither is a writable replica.
+    """Return whether a replica's data looks like just an earlier state of the primary's, which --accept-loss may drop.
 
-    It then looks like an earlier state, which --accept-loss may give up. With more, it may be a copy from before a
-    flush.
+    It does if it has at most twice the primary's keys, and neither is a writable replica.
+    With more keys, it may be a copy from before a flush.
     """
     return not either_takes_own_writes(replica, primary) and replica.keys <= 2 * primary.keys
 
@@ -261,7 +264,10 @@ def either_takes_own_writes(replica: Member, primary: Member) -> bool:
 
 
 def is_ghost(member: Member) -> bool:
-    """Return whether it is only an entry, without slots, of a node whose address a new node has taken."""
+    """Return whether a member is only a stale entry in CLUSTER NODES, with no address and no slots.
+
+    Such an entry is left when a new node takes an old one's address.
+    """
     return bool(member.node and not member.node.has_address and not member.node.ranges)
 
 

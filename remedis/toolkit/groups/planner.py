@@ -56,7 +56,10 @@ class Role:
         return self.holding.reached[0][1] if self.holding else 0
 
     def has_all_of(self, other: "Role") -> bool:
-        """Return whether replication shows that it has every write of another server."""
+        """Return whether replication ids and offsets show that this server has every write of `other`.
+
+        It is always True if `other` has no keys, or does not answer.
+        """
         if not (other.keys and self.keys and self.holding and other.holding):
             return not other.keys
         reached = dict(self.holding.reached)
@@ -210,7 +213,7 @@ def _check_invariants(before: Roles, after: Roles, transition: Transition) -> No
 
 
 def obstacle_to(roles: Roles, transition: Transition) -> str | None:
-    """Return why a transition must not be made now, if it must not."""
+    """Return why a transition is unsafe with these roles, such as lost writes or a second primary, or None."""
     if isinstance(transition, Mending):
         return _mending_obstacle(roles, transition)
     match transition:
@@ -235,9 +238,10 @@ def obstacle_to(roles: Roles, transition: Transition) -> str | None:
 
 
 def _mending_obstacle(roles: Roles, transition: Mending) -> str | None:
-    """Return why one transition of a repair is unsafe, if it is.
+    """Return why a Detach, SaveCopy, TakeOver or Rejoin is unsafe now, or None.
 
-    Its server does not answer or still takes writes, there would be two primaries or none to join, or data would go.
+    Detach needs a server that answers, and SaveCopy one that takes no writes. TakeOver needs a group without a
+    primary, and Rejoin a live primary. Neither of these two may overwrite data that is kept nowhere else.
     """
     match transition:
         case Detach(server):
@@ -328,7 +332,11 @@ def cannot_follow(replica: Role, primary: Role) -> str | None:
 
 
 def _restart_obstacle(roles: Roles, role: Role) -> str | None:
-    """Return why a restart of this server would cost data or service, if it would."""
+    """Return why a restart of this server would cost data or service, or None.
+
+    The causes are: a server of its shard is unhealthy, the installed release breaks loading or replication, or it is
+    a serving primary that has replicas or saves nothing to disk.
+    """
     if sick := next((other for other in shard_of(roles, role.name) if not other.healthy), None):
         return f"{sick.name} is down or not in sync, and only one server of a shard may be away"
     restarted = _restarted(role)
@@ -349,7 +357,10 @@ def _restart_obstacle(roles: Roles, role: Role) -> str | None:
 
 
 def _removal_obstacle(roles: Roles, role: Role) -> str | None:
-    """Return why a node cannot leave its group, if it cannot."""
+    """Return why a node cannot leave its cluster, or None.
+
+    It cannot while it owns slots, has a healthy replica, or may hold the last copy of a dead primary's data.
+    """
     if role.serves and not role.primary:
         return f"{role.name} owns slots, and is down. Bring it back, or let a replica take over"
     if role.healthy and role.primary and role.primary in roles and not roles[role.primary].healthy:
@@ -405,7 +416,11 @@ def _restarted(role: Role) -> Role:
 
 
 def needs_full_sync(roles: Roles, name: str) -> bool:
-    """Return whether a replica may have gaps, which a restart from its own dump would keep."""
+    """Return whether a replica may have skipped commands, and so needs a full sync after a restart.
+
+    It may if it is marked `diverged`, or if its primary's release has commands that its own lacks.
+    A restart from its own dump would keep those gaps.
+    """
     role = roles[name]
     newer = (
         role.release and other.release and may_skip_commands(role.release, other.release)
@@ -448,7 +463,10 @@ def plan_promotion(roles: Roles, replica: str, leaving: Collection[str] = ()) ->
 
 
 def plan_regrouping(roles: Roles, names: Collection[str]) -> list[Transition]:
-    """Return the transitions that have these replicas follow their shard's primary directly."""
+    """Return a Repoint for each replica in `names` that answers, and does not follow its shard's primary directly.
+
+    Raise UnsafeChange if one cannot follow that primary.
+    """
     plan: list[Transition] = []
     for role in (roles[name] for name in sorted(names) if name in roles):
         primaries = [other.name for other in shard_of(roles, role.name) if not other.primary]
@@ -529,12 +547,15 @@ def plan_restart(roles: Roles, names: Collection[str]) -> list[Transition]:
 
 
 def _depth(roles: Roles, name: str) -> int:
-    """Return how many links lie between a server and the end of its chain."""
+    """Return how many replication links lie between a server and the top of its chain: 0 for a primary."""
     return len(chain_of(roles, name)) - 1
 
 
 def chain_of(roles: Roles, name: str) -> list[str]:
-    """Return a server, the one that it follows, and so on. A ring ends before it closes."""
+    """Return the server `name`, the one that it follows, and so on up to the top of its replication chain.
+
+    If the servers follow each other in a ring, each is listed once.
+    """
     chain = [name]
     while (above := roles[chain[-1]].primary) and above in roles and above not in chain:
         chain.append(above)

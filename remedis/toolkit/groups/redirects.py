@@ -25,7 +25,7 @@ def require_hostname(owner: Member, taker: Member) -> None:
 
 
 def missing_hostname(owners: Sequence[Member]) -> str | None:
-    """Return which of these owners of slots has no host name, if one of them sends clients to host names."""
+    """Return a message if one of these slot owners redirects clients by host name and one has none. Else None."""
     settings = {owner.name: read_settings(owner) for owner in owners}
     sender = next((name for name, its in settings.items() if its.get(_ENDPOINT_TYPE) == "hostname"), None)
     nameless = next((name for name, its in settings.items() if its and not its.get(_HOSTNAME)), None)
@@ -65,7 +65,10 @@ def unusable_address(cluster: Group) -> str | None:
 
 
 def _shared_address(owners: Sequence[Member], nodes: Sequence[Member]) -> str | None:
-    """Return which owner of slots gives clients an address that another owner gives, or that leads to another node."""
+    """Return a message if clients get the same address for an owner of slots and for another node, or else None.
+
+    `owners` are the primaries with slots. `nodes` are all live nodes, whose inventory addresses are compared too.
+    """
     if not (owners and (settings := read_settings(owners[0]))):
         return None  # only the settings say whether clients get an IP address or a host name
     kind = settings.get(_ENDPOINT_TYPE, "ip")
@@ -86,13 +89,16 @@ def _shared_address(owners: Sequence[Member], nodes: Sequence[Member]) -> str | 
 
 
 def _redirection(sender: Member, target: Member) -> Address | None:
-    """Return the address that one node gives its clients for another, or for itself."""
+    """Return the address to which `sender` redirects clients for the slots of `target`, or None if it has none."""
     node = next((node for node in sender.nodes if node.id == target.id), None)
     return _address_for_clients(node, read_settings(sender).get(_ENDPOINT_TYPE, "ip"))
 
 
 def _address_for_clients(node: Node | None, kind: str) -> Address | None:
-    """Return where clients are sent for a node, by the preferred kind of endpoint, or None if it has none."""
+    """Return the host and port to which clients are redirected for a node, or None if it has no such host.
+
+    `kind` is the value of cluster-preferred-endpoint-type, such as 'ip' or 'hostname'.
+    """
     host = node and {"ip": node.host, "hostname": node.hostname}.get(kind)
     return (host, node.port) if node and host else None
 

@@ -65,14 +65,18 @@ class _Answer:
 
 
 def doubt_about(seeds: Sequence[Member]) -> str:
-    """Return why a job's servers may not be their whole group, or ''."""
+    """Return why a job's servers may not be their whole group, or '' if there is no such doubt.
+
+    `seeds` are those of `Roster.seeds`, whose first one carries the doubt as its `problem`.
+    """
     return seeds[0].problem if seeds[0].info else ""
 
 
 def untied_warning(seeds: Sequence[Member], primary: str) -> str:
     """Return a warning if other replication groups in the same inventory groups may be parts of this one, or ''.
 
-    It gives the advice for both sides, since nothing shows whether `primary` or another has the clients.
+    `seeds` are those of `Roster.seeds`, and `primary` is the server that is to lead this group.
+    The warning says how to keep either side, since nothing shows which one has the clients.
     """
     if not (untied := seeds[0].untied):
         return ""
@@ -85,10 +89,10 @@ def untied_warning(seeds: Sequence[Member], primary: str) -> str:
 
 
 def parking_addresses(primary: str) -> tuple[str, str, str]:
-    """Return three spellings of the loopback address that a detached server follows until it rejoins this primary.
+    """Return three spellings of the loopback address at which a repair parks a server that is to rejoin `primary`.
 
-    It follows port 0 there, and so takes no writes. The address is made from the primary's name, so the server
-    itself shows its group after a run that was killed.
+    The parked server is a replica of port 0 there, and so takes no writes. The address is a hash of the primary's
+    name, so the server itself shows its group after a run that was killed.
     """
     number = zlib.crc32(primary.encode()) & 0xFFFFFF
     high, low = divmod(number, 0x10000)
@@ -247,7 +251,10 @@ def _doubts_of_successors(groups: _Groups, answers: Mapping[str, _Answer]) -> It
 
 
 def _doubt(guess: str, primaries: Sequence[str], fellow: str) -> str:
-    """Return the message that these primaries may belong to the group of `fellow`, with what to do in either case."""
+    """Return a warning that `primaries` may belong to the group of the server `fellow`, with advice for both cases.
+
+    `guess` opens the warning, and says what may have happened.
+    """
     return (
         f"{guess}, and now take writes as {first_few(primaries)}: a primary with data that nothing ties to this group. "
         f"If so, set redis_replica_of={fellow} for that host, and run `remedis repair`. If not, list it in an "
@@ -319,9 +326,10 @@ def _loose_ties(answers: Mapping[str, _Answer]) -> Iterator[_Tie]:
 
 
 def _left_over(answers: Mapping[str, _Answer], groups: "Partition") -> Iterator[_Tie]:
-    """Yield pairs of names that join servers without a primary to the only other group in their inventory groups.
+    """Yield pairs of a group's server and a leftover server that is to be counted as a part of that group.
 
-    Those are a server that is down and that none names any more, and replicas that follow no listed server.
+    Leftovers are dead servers that none names any more, and replicas that follow no listed server. One is paired
+    only if exactly one group is in its inventory groups. `groups` has the groups that are found so far.
     """
     parts: dict[str, list[_Answer]] = {}
     heads: dict[
@@ -346,7 +354,10 @@ def _left_over(answers: Mapping[str, _Answer], groups: "Partition") -> Iterator[
 
 
 def _own_ties(answer: _Answer, answers: Mapping[str, _Answer]) -> Iterator[_Tie]:
-    """Yield pairs of a server's name with each id that it reports, and with each silent host that it names."""
+    """Yield pairs that tie a server's name to each id that it reports, and to each host it names that does not answer.
+
+    The ids are those of its cluster's nodes, or else its run id and replication id. Each is given as 'id ID'.
+    """
     member = answer.member
     ids = [node.id for node in member.nodes] or [member.run_id, member.replication_id]
     yield from ((member.name, f"id {each}") for each in ids if each.strip("0"))
@@ -364,10 +375,10 @@ def _branches(members: Iterable[Member]) -> Iterator[_Tie]:
 
 
 def _lone_sentinels(sentinels: Sequence[Sentinel]) -> Iterator[_Tie]:
-    """Yield pairs of names that join a Sentinel which knows too few others for its quorum to the ones like it.
+    """Yield pairs of Sentinel names that tie a lone Sentinel to the others of its service name and inventory groups.
 
-    Those have the same service name and inventory groups, and the ones with a quorum must name one primary.
-    Many groups can share a service's name, so the name alone is not enough.
+    A lone one knows too few others for its quorum. No pair is yielded if those that are not lone name different
+    primaries, since many groups can share a service name.
     """
     by_listing: dict[tuple[str, ...], list[Sentinel]] = {}
     for sentinel in sentinels:
@@ -394,6 +405,6 @@ class Partition:
         return root
 
     def join(self, one: str, other: str) -> None:
-        """Merge the sets of two names."""
+        """Merge the sets of two names. The merged set keeps the root of `one`."""
         if (first := self.find(one)) != (second := self.find(other)):
             self._parents[second] = first

@@ -46,6 +46,7 @@ class Sentinel:
 
     @property
     def name(self) -> str:
+        """The name of the Sentinel's host."""
         return self.host.name
 
     @property
@@ -63,7 +64,7 @@ class Sentinel:
 
     @property
     def service(self) -> str:
-        """The name of the service that it is listed for."""
+        """The name under which it watches the group: its host's redis_sentinel_master."""
         return self.host.sentinel_service or ""
 
     @property
@@ -74,6 +75,7 @@ class Sentinel:
 
     @property
     def is_failing_over(self) -> bool:
+        """Whether it has a failover of its service's primary in progress."""
         return b"failover_in_progress" in self.primary.get("flags", b"")
 
     @property
@@ -89,7 +91,7 @@ class Sentinel:
 
     @property
     def inability(self) -> str | None:
-        """Why it would not carry out a failover now."""
+        """Why it would not carry out a failover now, or None: TILT, a simulated crash, or a failover under way."""
         if self.info.get("sentinel_tilt", "0") != "0":
             return f"{self.name} is in TILT"
         if self.info.get("sentinel_simulate_failure_flags", "0") != "0":
@@ -103,7 +105,10 @@ def is_down(entry: Entry) -> bool:
 
 
 def is_lost(entry: Entry) -> bool:
-    """Return whether a Sentinel has no word from a server, even if it does not call it down yet."""
+    """Return whether a Sentinel has no link to the server in this entry, or no reply from it for three seconds.
+
+    That can be so before the Sentinel calls the server down.
+    """
     return b"disconnected" in entry["flags"] or int(entry["last-ping-reply"]) > _MISSED_PINGS
 
 

@@ -154,7 +154,10 @@ SENTINEL_HANDLED = {
 
 
 def is_accounted_for(name: str, *, of_sentinel: bool = False) -> bool:
-    """Return whether this module classifies a server's setting or, with `of_sentinel`, a Sentinel's."""
+    """Return whether one of this module's tables says what the setting `name` means for a change of roles.
+
+    With `of_sentinel`, `name` is a Sentinel's setting. A test uses this to find settings that nobody has judged.
+    """
     named = [*ONLY_AT_DEFAULT, *MUST_MATCH, *AT_LEAST, *WARNED_OF, *HANDLED.values(), UNRELATED]
     patterns = " ".join(SENTINEL_HANDLED.values() if of_sentinel else named).split()
     return any(fnmatchcase(canonical(name), pattern) for pattern in patterns)
@@ -189,9 +192,10 @@ def makes_keys_grow(name: str, old: str, new: str) -> bool:
 
 
 def _closes_clients_sooner(name: str, old: str, new: str) -> bool:
-    """Return whether this change of a setting has the server close connections that it would have kept.
+    """Return whether a change from `old` to `new` lowers `timeout`, maxmemory-clients or a client output buffer limit.
 
-    Where a share of maxmemory is set against a size, it cannot tell, and returns True.
+    The server then closes connections that it would have kept. A percentage cannot be compared with a size, so such
+    a change counts as lower, unless it is to 0.
     """
     if name not in _CLOSING_LIMITS:
         return False
@@ -216,9 +220,9 @@ def replicas_needed(settings: Settings) -> int:
 
 
 def read_settings(member: Member) -> Settings:
-    """Return all of a member's settings by CONFIG GET. If it hides them, raise Failure, except for a cluster node.
+    """Return all of a member's settings, by CONFIG GET. Raise Failure if the server does not show them.
 
-    That gets an empty mapping, since no setting can make it lose a write.
+    A cluster node that hides them gives an empty mapping instead, since no setting can make it lose a write.
     """
     settings = {canonical(name): value for name, value in member.server.config("*").items()}
     if not (settings or member.node):
@@ -230,9 +234,10 @@ def read_settings(member: Member) -> Settings:
 
 
 def require_defaults(members: Sequence[Member]) -> None:
-    """Raise Failure if a server has another value than the default for a setting in ONLY_AT_DEFAULT.
+    """Raise Failure if a server has a setting that makes replication unsafe, such as `replica-read-only no`.
 
-    replica-read-only does not count on a cluster node, nor replica-ignore-maxmemory without a maxmemory.
+    Those are the settings in ONLY_AT_DEFAULT, at any value but their default. replica-read-only does not count on a
+    cluster node, nor replica-ignore-maxmemory without a maxmemory.
     """
     for member in members:
         settings = read_settings(member)

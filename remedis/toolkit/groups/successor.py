@@ -68,7 +68,8 @@ def check_successor(primary: Member, successor: Member, followers: Sequence[Memb
 def check_slot_taker(context: PlanContext, source: Member, target: Member) -> Iterator[Finding]:
     """Raise Failure unless the target can serve the source's clients, once it has some of its slots.
 
-    Yield findings for differences that clients may notice, and a note if the users cannot be compared.
+    It checks limits, address, databases, modules, functions, users, eviction and commands. Yield a warning for
+    settings that clients may notice, and a note if the users cannot be compared.
     """
     require_as_much(source, target)
     _require_as_compressed(source, target)
@@ -89,7 +90,10 @@ def check_slot_taker(context: PlanContext, source: Member, target: Member) -> It
 
 
 def _require_as_compressed(source: Member, target: Member) -> None:
-    """Raise Failure if a target with a maxmemory compresses lists less. No size on the source tells what they need."""
+    """Raise Failure if the target has a maxmemory, and its list-compress-depth compresses less than the source's.
+
+    Lists could then take many times their memory there, and their size on the source does not tell how much.
+    """
     ours, theirs = (member.server.setting(COMPRESSION) or "0" for member in (source, target))
     if makes_keys_grow(COMPRESSION, ours, theirs) and (memory := Memory.of(target.server)).limit:
         raise Failure(
@@ -135,7 +139,7 @@ def _require_commands(primary: Member, successor: Member) -> None:
 
 
 def commands_in_use(member: Member) -> list[str]:
-    """Return the commands that applications have sent to a server."""
+    """Return the sorted names of the commands in a server's INFO commandstats, without the administrative ones."""
     return sorted({name.partition("|")[0] for name in member.server.command_calls()}.difference(_ADMINISTRATIVE))
 
 
@@ -174,9 +178,9 @@ def _require_logins(primary: Member, successor: Member) -> None:
 
 
 def users_from(model: Member, primary: Member | None = None) -> str:
-    """Return the `remedis users` command line that copies the users of `model` to its group.
+    """Return the `remedis users --from` command line that copies the users of the server `model` to its group.
 
-    It names `primary` as the source instead, if that has all of them.
+    If `primary` has every user, password and right of `model`, the command copies from `primary` instead.
     """
     source = primary if primary and not missing_logins(model, primary) else model
     return command_line("users", **{"from": source.name}, **source.host.selector)
@@ -210,13 +214,16 @@ def replication_obstacle(primary: Member, username: str, password: str) -> str |
 
 
 def _lacking_right(server: ReadOnlyServer, username: str) -> str | None:
-    """Return why a user may not replicate. Servers before 7.0 cannot tell."""
+    """Return a message if ACL DRYRUN says that this user may not run PSYNC on the server, or else None.
+
+    Servers before 7.0 have no ACL DRYRUN, and so give None.
+    """
     (reply,) = server.pipeline([("ACL", "DRYRUN", username, "PSYNC", "?", -1)], allow=("ERR", "NOPERM"))
     return f"the user {username} may not run PSYNC there" if isinstance(reply, bytes) and reply != b"OK" else None
 
 
 def require_room(primary: Member, replica: Member) -> None:
-    """Raise Failure if the replica could not hold the primary's data as a primary."""
+    """Raise Failure if the replica's maxmemory or number of databases is too low for it to replace the primary."""
     theirs, ours = Memory.of(replica.server), Memory.of(primary.server)
     # A replica ignores its maxmemory until it is promoted.
     is_stricter = not 0 < ours.limit <= theirs.limit or (theirs.evicts and not ours.evicts)
@@ -255,7 +262,7 @@ def require_databases(primary: Member, replica: Member) -> None:
 
 
 def require_same_code(primary: Member, replica: Member) -> None:
-    """Raise Failure if the replica lacks a module or a library of functions."""
+    """Raise Failure if the replica lacks a module of the primary, or is in sync and has fewer function libraries."""
     require_modules(primary, replica)
     ours, theirs = (int(member.info.get("number_of_libraries", 0)) for member in (primary, replica))
     if theirs < ours and replica.is_healthy:
@@ -292,7 +299,7 @@ def refusal_by_settings(member: Member, replicas: int) -> str | None:
 
 
 def is_stopped_by_a_snapshot(member: Member) -> bool:
-    """Return whether its last snapshot has failed, and it is set to refuse writes then."""
+    """Return whether a server's last BGSAVE has failed, and stop-writes-on-bgsave-error makes it refuse writes."""
     return member.info.get("rdb_last_bgsave_status") == "err" and stops_writes_after_failed_save(read_settings(member))
 
 

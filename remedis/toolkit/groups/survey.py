@@ -84,7 +84,10 @@ class Survey:
         self._known[host.name] = host
 
     def look(self) -> Group:
-        """Return a new picture. Raise TransientError if no server answers, unless the job's scope is ANY_GROUP."""
+        """Ask the group's servers and Sentinels now, and return what they say as a new Group.
+
+        Raise TransientError if no server answers, unless the job's scope is ANY_GROUP.
+        """
         clones: list[Member] = []
         if self._is_cluster:
             members, clones = self._read_cluster()
@@ -135,7 +138,10 @@ class Survey:
         return members, clones
 
     def _read_replication(self, hosts: list[Host], found: dict[str, Member]) -> dict[str, Member]:
-        """Return the members in `found`, with those of `hosts` that belong to the group, and their peers in turn."""
+        """Ask `hosts` and their primaries and replicas in turn, and return the group's members by name.
+
+        `found` has the members that are read already, which are returned too. Servers of other groups are left out.
+        """
         members, asked = dict(found), set(found)
         for host in hosts:
             if host.name in asked:
@@ -193,9 +199,10 @@ class Survey:
         return Member(host, run_id, info, connection=server, ports=self._ports[run_id])
 
     def _ask(self, host: Host, connect: Callable[[], ReadOnlyServer], read: Callable[[Host, ReadOnlyServer], T]) -> T:
-        """Return `read(host, server)` on the host's kept connection. If that fails, as after a restart, `connect` anew.
+        """Return `read(host, server)` on the connection kept for this host, or else on a new one from `connect`.
 
-        The connection is kept because it fences the requests that it has lost.
+        A kept connection that fails, as after a restart, is replaced. It is kept because it can make sure that a
+        request which it has lost does not arrive later.
         """
         if server := self._connections.get(host.name):
             try:
@@ -211,7 +218,10 @@ class Survey:
         return read(host, server)
 
     def _read_sentinels(self, members: dict[str, Member]) -> list[Sentinel]:
-        """Return the known Sentinels, and the others that they know of."""
+        """Ask the group's Sentinels, and the others that they know of, and return the state of each, sorted by name.
+
+        The first call finds the Sentinels that watch `members`. Those found are remembered for later calls.
+        """
         if self._sentinels is None:
             self._sentinels = self._find_sentinels(members)
         found: dict[str, Sentinel] = {}  # by run id, or by name if it does not answer
@@ -240,7 +250,10 @@ class Survey:
         return sentinel if found.setdefault(key, sentinel) is sentinel else None
 
     def _read_sentinel(self, host: Host) -> Sentinel:
-        """Return a Sentinel's state, which is empty if it is down. Raise its refusal, except in scope ANY_GROUP."""
+        """Ask a Sentinel for its state, and return it. One that is down is returned without a connection.
+
+        If it refuses, as for a wrong login, raise that Failure. In scope ANY_GROUP, return it with `refusal` set.
+        """
         try:
             return self._ask(host, lambda: connect_to_sentinel(host, self._session), Sentinel.read)
         except TransientError:
@@ -251,7 +264,11 @@ class Survey:
             return Sentinel(host, refusal=str(refusal))
 
     def _find_sentinels(self, members: dict[str, Member]) -> list[Host]:
-        """Return the listed Sentinels that watch one of the members, or else one heard on a member's hello channel."""
+        """Return the group's Sentinels: the selected ones, and the listed ones whose primary is one of `members`.
+
+        Listed ones of the same service that do not answer are added if the others count enough Sentinels.
+        If none is found, return the first that is heard on a member's hello channel, if any.
+        """
         live = [member for member in members.values() if member.connection]
         watched = next((member for member in live if is_watched(member.server)), None)
         found = {host.name: host for host in self._selected_sentinels}
@@ -276,12 +293,18 @@ class Survey:
         return [*found.values(), *self._unaccounted(alike, list(found.values()))]
 
     def _unaccounted(self, silent: list[Host], found: list[Host]) -> list[Host]:
-        """Return all the `silent` Sentinels if those `found` know of enough others to include them, and else none."""
+        """Return `silent`, the listed Sentinels that do not answer, if they may be of this group. Else return [].
+
+        They may if a Sentinel in `found` counts at least as many Sentinels as both lists have together.
+        """
         known = max((len(self._read_sentinel(host).others) + 1 for host in found), default=0)
         return silent if len(found) + len(silent) <= known else []
 
     def _only_known_to(self, sentinels: Sequence[Sentinel], members: dict[str, Member]) -> Iterator[Host]:
-        """Yield the servers that a Sentinel sees, and to which no member has a link."""
+        """Yield the hosts that a Sentinel sees as up, and that are not among `members`.
+
+        One that answers with the run id that the Sentinel has for it is counted as a member from now on.
+        """
         for sentinel in (each for each in sentinels if each.connection):
             for entry in (sentinel.primary, *sentinel.replicas):
                 is_up = is_port(int(entry["port"])) and not {b"s_down", b"disconnected"} & {*entry["flags"].split(b",")}
@@ -306,7 +329,10 @@ class Survey:
     def _resolve_addresses(
         self, members: dict[str, Member], sentinels: Sequence[Sentinel]
     ) -> dict[tuple[str, Address], str]:
-        """Return the member that each address leads to, by the name of who uses it and the address itself."""
+        """Return which member each server and Sentinel means by each address that it reports.
+
+        The key is the reporter's name and the address, and the value is the member's name. Unclear ones are left out.
+        """
         names: dict[tuple[str, Address], str | None] = {}
         for sentinel in (each for each in sentinels if each.connection):
             for entry in (sentinel.primary, *sentinel.replicas):
@@ -329,7 +355,10 @@ class Survey:
         return {key: name for key, name in names.items() if name}
 
     def _name_at(self, namer: Member, address: Address, likely: Sequence[Member]) -> str | None:
-        """Return the name of the `likely` member that `namer` means by this address, or None if that is unclear."""
+        """Return the name of the member that the server `namer` means by this address, or None if that is unclear.
+
+        `likely` are the members to choose from.
+        """
         others = [member for member in likely if member is not namer]
         if not is_port(address[1]):
             return None
@@ -345,12 +374,12 @@ class Survey:
 
 
 def look(context: PlanContext) -> Group:
-    """Return a new picture of the job's group."""
+    """Ask the servers and Sentinels of the job's group now, and return what they say as a new Group."""
     return Survey.of(context).look()
 
 
 def wait_for(context: PlanContext, obstacle: Obstacle, patience: float | None = None) -> Generator[Pause, None, Group]:
-    """Look at the group until `obstacle` returns no reason to wait, and return that picture. Yield a Pause each time.
+    """Survey the group until `obstacle(group)` returns no reason to wait, and return that Group. Yield Pauses between.
 
     Raise GaveUp after `patience` seconds, by default --recover-for, in which no load or sync has got further.
     """
@@ -427,7 +456,7 @@ def _hides_subscribers(member: Member) -> bool:
 
 
 def _own_addresses(member: Member) -> set[str]:
-    """Return the addresses by which a server's primary and its replicas know it."""
+    """Return a server's own IP addresses on its replication links, and its replica-announce-ip. Empty if it is down."""
     if not member.connection:
         return set()
     links = b"".join(member.server.attempt("CLIENT", "LIST", "TYPE", kind) or b"" for kind in ("master", "replica"))

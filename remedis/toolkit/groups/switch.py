@@ -30,7 +30,10 @@ class NotSwitched(Failure):
 
 
 def ask(context: ApplyContext, target: Member | Sentinel, *command: Argument) -> Any:
-    """Send a command to a member or a Sentinel, and wait only briefly for its reply."""
+    """Send a command, which may write, to a member or a Sentinel, and return its reply.
+
+    A reply that takes over about half a second counts as a lost connection.
+    """
     with answering_within(target.server, _PROMPT_REPLY):
         return context.writable(target.server).call(*command)
 
@@ -83,7 +86,11 @@ def _find_out(context: ApplyContext, primary: Member, replica: Member, prompt: C
 
 
 def settle(context: ApplyContext, primary: Member, replica: Member) -> bool:
-    """End a FAILOVER that may be stuck, so that one of the two serves. Return whether that is the replica."""
+    """End a FAILOVER that may be stuck, so that exactly one server takes writes. Return True if that is the replica.
+
+    Unless the outcome is clear already, pause the replica's writes and send the primary FAILOVER ABORT.
+    If the primary then keeps its role, a replica that has promoted itself is made to follow it again.
+    """
     info = _replication(context, primary)
     if info["master_failover_state"] == "no-failover" and info["role"] == "slave":
         return True
@@ -184,7 +191,10 @@ def _is_handing_over(context: ApplyContext, member: Member) -> bool:
 
 
 def _has_taken_over(context: ApplyContext, replica: Member, primary: Member) -> bool:
-    """Return whether the replica is the primary, and has gained a replica. That can only be the old primary."""
+    """Return whether `replica` is now a primary, promoted from `primary`, and has more replicas than before the switch.
+
+    The new replica can only be the old primary.
+    """
     info = _replication(context, replica)
     is_heir = info["role"] == "master" and info["master_replid2"] == primary.replication_id
     return is_heir and int(info["connected_slaves"]) > int(replica.info["connected_slaves"])

@@ -24,7 +24,7 @@ class LinkCheck(NamedTuple):
     unread: dict[str, str]  # why a host's files were left out, by its name
 
     def warnings(self, subject: str) -> Iterator[Finding]:
-        """Yield a warning that names the hosts whose files were left out, if there are any."""
+        """Yield one warning on the server `subject` if some hosts' TLS files could not be compared with its own."""
         if self.unread:
             name, reason = next(iter(self.unread.items()))
             message = (
@@ -35,9 +35,10 @@ class LinkCheck(NamedTuple):
 
 
 def check_links(context: PlanContext, server: ReadOnlyServer, files: TlsFiles) -> LinkCheck:
-    """Return whether each TLS link between this server and another, or a Sentinel, could be made again.
+    """Compare a server's TLS `files` with those of the other members and Sentinels, and return a LinkCheck.
 
-    `files` are this server's. Roles change, so any server may come to connect to any other.
+    It has each reason why a link could not be made again, and the hosts whose files could not be read.
+    Roles change, so any server may come to connect to any other.
     """
     group = look(context)
     others = [(member.host, member.connection, False) for member in group.members.values()]
@@ -89,7 +90,10 @@ def _may_link_by_tls(server: ReadOnlyServer) -> bool:
 
 
 def _faults_between(ours: TlsFiles, theirs: TlsFiles, name: str, is_sentinel: bool) -> Iterator[str]:
-    """Yield each reason why the host `name` could not connect to our server, or our server to it."""
+    """Yield each reason why the host `name` could not connect to our server by TLS, or our server to it.
+
+    `ours` and `theirs` are their TLS files. With `is_sentinel` the host is a Sentinel, to which no server connects.
+    """
     if theirs.links_by_tls:
         yield from _faults_of_link(theirs, ours, name, "it")
     if ours.links_by_tls and not is_sentinel:
@@ -97,7 +101,10 @@ def _faults_between(ours: TlsFiles, theirs: TlsFiles, name: str, is_sentinel: bo
 
 
 def _faults_of_link(client: TlsFiles, server: TlsFiles, client_name: str, server_name: str) -> Iterator[str]:
-    """Yield each reason why `client` could not connect to `server`."""
+    """Yield a message for each certificate fault that would keep `client` from connecting to `server` by TLS.
+
+    The faults are a CA that the other side does not trust, and a client certificate that is for servers only.
+    """
     cannot = f"{client_name} could not connect to {server_name} again"
     if not client.trusts(server.as_server.chain):
         yield f"{cannot}: no CA in {client.ca_file} has signed {server.as_server}"

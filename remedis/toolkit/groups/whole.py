@@ -21,7 +21,7 @@ def hosts_of(group: Group) -> list[Host]:
 
 
 def command_for(context: PlanContext, group: Group, task: str, **flags: object) -> str:
-    """Return a command that runs a task on the whole group."""
+    """Return the `remedis` command line that runs `task` with `flags`, with any --limit set to the group's hosts."""
     selector = dict(context.host.selector)
     if "limit" in selector:
         selector["limit"] = ",".join(host.name for host in hosts_of(group) if host.listed) or selector["limit"]
@@ -29,9 +29,9 @@ def command_for(context: PlanContext, group: Group, task: str, **flags: object) 
 
 
 def look_at_all(context: PlanContext) -> Group:
-    """Return a picture of the group that also has the selected replicas whose link is down.
+    """Survey the whole group and return it, including the selected replicas whose link is down.
 
-    Raise Failure if a listed member or Sentinel is not selected, or a selected host that may be a member does not
+    Raise Failure if a listed member or Sentinel is not selected, or if a selected host that may be a member does not
     answer.
     """
     survey = Survey.of(context)
@@ -63,7 +63,7 @@ def absentee(group: Group) -> str | None:
 
 
 def _neighbours(context: PlanContext, group: Group) -> Iterator[Host]:
-    """Yield the selected servers that are not known as members, and share the smallest inventory group of one."""
+    """Yield the selected servers that are not known as members, but are in a member's smallest inventory group."""
     fleet = context.fleet
     names = set()
     for member in (each for each in group.members.values() if each.host.listed):
@@ -74,7 +74,7 @@ def _neighbours(context: PlanContext, group: Group) -> Iterator[Host]:
 
 
 def _identity_of(host: Host, network: Network) -> Member | None:
-    """Return what a server says of itself, or None if it does not answer."""
+    """Connect to a server and return its role and ids as a Member, or None if it is down, loading or refuses us."""
     with suppress(Failure), closing(Session(network)) as session:
         return identify(host, session.connect(host.endpoint))
     return None

@@ -23,10 +23,10 @@ _REFUSALS = ("NOREPLICAS", "MISCONF", "READONLY")
 
 
 def failed_write(group: Group, context: PlanContext) -> str | None:
-    """Send each primary a DEL of an absent key, and return which one refuses or holds it, or None if none does.
+    """Send each primary a DEL of an absent key, and return a message on the first that refuses or holds it, or None.
 
-    A CLIENT PAUSE shows in no other way. The DEL reaches no replica and no AOF. Where it is not allowed, it shows
-    nothing.
+    A CLIENT PAUSE shows in no other way. The DEL reaches no replica and no AOF. If our user may not run DEL, the
+    primary passes.
     """
     for primary in (each for each in group.primaries if not each.node or each.node.ranges):
         if not (replies := replies_unless_held(ApplyContext(context), primary, [("DEL", absent_key(primary))])):
@@ -45,7 +45,8 @@ def disk_refusal(server: ReadOnlyServer) -> ErrorReply | None:
 def is_paused(context: ApplyContext, replica: Member, primary: Member) -> bool:
     """Return whether CLIENT PAUSE holds a replica's writes. The pause would outlast its promotion.
 
-    Redis does not show a pause, and a replica refuses a write before it would hold it. PFCOUNT is a read that it holds.
+    Redis does not show a pause, and a replica refuses a write before it would hold it. So this sends PFCOUNT, a read
+    that a pause holds too, for an absent key in the slots of `primary`.
     """
     commands: list[Command] = [("READONLY",)] if replica.node else []
     commands.append(("PFCOUNT", absent_key(primary)))
@@ -53,7 +54,7 @@ def is_paused(context: ApplyContext, replica: Member, primary: Member) -> bool:
 
 
 def replies_unless_held(context: ApplyContext, member: Member, commands: Sequence[Command]) -> list[Any] | None:
-    """Return the replies to commands on a connection of their own, or None if the server holds them back."""
+    """Send commands on a new connection and return the replies, or None if they do not come in time, as in a pause."""
     with closing(context.writable(member.server.another_connection())) as server:
         wire = server.wire()
         with suppress(TransientError), answering_within(server, context.session.network.timeout):

@@ -24,7 +24,7 @@ class Footprint:
 
     @classmethod
     def of(cls, memory: Mapping[str, str]) -> "Footprint":
-        """Return the footprint in the memory section of INFO."""
+        """Return a server's sizes of data, process, fragmentation and scripts, from the fields of INFO memory."""
 
         def number(*names: str) -> int:
             return next((max(0, int(memory[name])) for name in names if name in memory), 0)
@@ -47,7 +47,7 @@ class Footprint:
 
     @property
     def waste(self) -> int:
-        """What a purge and a defragmentation could give back, at most."""
+        """The most bytes that MEMORY PURGE and a defragmentation could give back to the operating system."""
         beyond_data = max(0, self.process - self.data)
         return min(beyond_data, self.fragmented + self.retained) if self.has_jemalloc else beyond_data
 

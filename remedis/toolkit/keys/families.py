@@ -45,7 +45,7 @@ def _shapes(keys: Sequence[bytes]) -> list[bytes]:
 
 
 def _grouped(shapes: Sequence[bytes], sizes: Sequence[int]) -> dict[bytes, list[int]]:
-    """Return the sizes of the keys, grouped by their names without digits."""
+    """Return the keys' sizes grouped by shape. `shapes` holds each key's name without its digits."""
     groups = defaultdict(list)
     for shape, size in zip(shapes, sizes, strict=True):
         groups[shape].append(size)
@@ -64,7 +64,7 @@ class Family:
 
     @property
     def percent_without_ttl(self) -> float | None:
-        """The share of its keys that never expire, among those whose TTL is known."""
+        """The percentage of its keys that never expire, among those whose TTL is known. None if none is known."""
         return 100 * (1 - self.with_ttl / self.ttl_known) if self.ttl_known else None
 
     def absorb(self, other: "Family") -> None:
@@ -109,7 +109,7 @@ class Families:
             self._generalise()
 
     def resize(self, key: bytes, by: int) -> None:
-        """Add `by` bytes to the size of a key's family, after a closer look at that key."""
+        """Correct the total size of a key's family by `by` bytes, once that key has been measured more exactly."""
         self._families.get(self.name_of(key), self._families.get(OTHERS, Family(key))).size += by
 
     def absorb(self, other: "Families") -> None:
@@ -135,11 +135,14 @@ class Families:
         return sorted(self._families.items(), key=lambda item: (-item[1].size, item[0]))
 
     def _merge(self, name: bytes, family: Family) -> None:
-        """Add a family's counts under this name."""
+        """Add a family's counts to the totals of the pattern `name`, which start at zero if the pattern is new."""
         self._families.setdefault(name, Family(family.example)).absorb(family)
 
     def _open(self, name: bytes) -> bytes:
-        """Return the pattern with * in each place where many different words were seen."""
+        """Return the pattern `name` with * for each colon-separated word that is known to vary like an identifier.
+
+        For example, user:alice:cart becomes user:*:cart once many different words were seen after user.
+        """
         if not self._open_prefixes:
             return name
         words = name.split(b":")

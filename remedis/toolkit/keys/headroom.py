@@ -59,7 +59,10 @@ class Memory:
         return max(0, self.free - self.reserve) if self.limit else None
 
     def require(self, needed: int, address: str) -> None:
-        """Raise Failure unless `needed` more bytes fit below maxmemory, less the reserve."""
+        """Raise Failure unless `needed` more bytes fit below maxmemory, less the reserve.
+
+        `address` names the server in the error.
+        """
         if self.room is not None and needed > self.room:
             raise Failure(
                 f"{address} has {format_size(self.room)} of room below its maxmemory, less a reserve of "
@@ -80,7 +83,7 @@ def evictable_keys(server: ReadOnlyServer, memory: Memory) -> int:
 
 
 def harm_of_larger_backlog(server: ReadOnlyServer, size: int, before: int) -> str | None:
-    """Return how a replication backlog of `size` bytes, in place of `before`, would overfill a server, or None.
+    """Return a message if raising repl-backlog-size from `before` to `size` bytes would exceed maxmemory, or None.
 
     The backlog counts against maxmemory as it fills. A growth within the reserve is bearable.
     """

@@ -55,7 +55,7 @@ class KeyOperation(Operation[Work], KeyChoice):
             raise TypeError("it has no plan_page method")
 
     def bounds(self, host: Host) -> Mapping[int, Bound]:
-        """Return --max-keys as the bound of the task's only rule, if it is given."""
+        """Return {1: the limit of --max-keys}, or {} without that flag. The 1 is the number of the task's only rule."""
         return {} if self.max_keys is None else {1: Bound("--max-keys", self.max_keys)}
 
     @property
@@ -64,6 +64,7 @@ class KeyOperation(Operation[Work], KeyChoice):
         return self
 
     def database(self, host: Host) -> int:
+        """Return the database that --db or the URL names, or else 0. Raise UsageError if they disagree."""
         return self.chosen_database(host) or 0
 
     def prepare(self, run: Run, hosts: Sequence[Host]) -> None:
@@ -81,17 +82,17 @@ class KeyOperation(Operation[Work], KeyChoice):
                 yield event
 
     def plan_page(self, page: Page, context: PlanContext) -> Iterator[Step[Work] | Event]:
-        """Look at some of the chosen keys, and yield what there is to do."""
+        """Yield the steps and events for one page of chosen keys. A task overrides this, or else `planner`."""
         raise NotImplementedError
 
     def planner(self, context: PlanContext, filters: ServerFilters) -> PagePlanner:
-        """Return the planner for one database."""
+        """Return the planner for one database. By default it passes each page of chosen keys to `plan_page`."""
         return _SimplePlanner(self, context)
 
     def missing(self, keys: Sequence[bytes]) -> Iterator[Event]:
-        """Report keys that do not exist, since a name may be misspelt: a finding for each --key, or one count.
+        """Yield an info finding for each of these missing keys if --key named them, or their count for --keys-from.
 
-        The count is for --keys-from. Keys that a scan has found are not reported.
+        A name may be misspelt. Nothing is yielded for keys that a scan has found, or for --key with --db all.
         """
         if self.keys_from and keys:
             yield Tally(missing_keys=len(keys))
@@ -113,6 +114,7 @@ class _SimplePlanner(PagePlanner):
         self._context = context
 
     def plan(self, page: Page) -> Iterator[Step[Any] | Event]:
+        """Return the steps and events that the task's `plan_page` yields for this page of keys."""
         return self._operation.plan_page(page, self._context)
 
 

@@ -76,6 +76,7 @@ class Prune(Operation[RuleWork]):
 
     @model_validator(mode="after")
     def _refuse_two_policies(self) -> Self:
+        """Raise ValueError if both --policy and --rules are given."""
         if self.policy and self.rules is not None:
             raise ValueError("give --policy or --rules, not both")
         return self
@@ -87,7 +88,10 @@ class Prune(Operation[RuleWork]):
         return {number: Bound(f"{rule.place} {number}", most) for number, rule, most in limits if most is not None}
 
     def turn_name(self, host: Host) -> str | None:
-        """Return the first lock that a rule of this host's policy waits for, or None."""
+        """Return the name of the lock to wait for before planning, or None if no rule of this host needs one.
+
+        A rule with `archive` needs one, so that two archiving runs do not overlap on a server.
+        """
         return next(filter(None, (rule.operation.turn_name(host) for rule in self._policy(host))), None)
 
     def options_for(self, host: Host) -> dict[str, Any]:
@@ -112,7 +116,10 @@ class Prune(Operation[RuleWork]):
                 rule.operation.prepare(run, [host])
 
     def plan(self, context: PlanContext) -> Iterator[Step[RuleWork] | Event]:
-        """Yield the steps of all rules from one scan, and report a table by rule, even if the run is stopped."""
+        """Scan the keyspace once, and yield each rule's steps and events. A key goes to the first rule that selects it.
+
+        Warn if a rule skips keys that later rules then never see. Report a table by rule, even if the run is stopped.
+        """
         if not (rules := self._policy_of_keyspace(context)):
             yield Summary("no rule for this host")
             return
@@ -175,7 +182,7 @@ class Prune(Operation[RuleWork]):
 
 
 def _add(counts: Counter[str], events: Iterable[object]) -> None:
-    """Add the counts of these events to `counts`."""
+    """Add the numbers of each Tally among these events to `counts`, and ignore the other events."""
     for event in events:
         if isinstance(event, Tally):
             counts.update(event)
@@ -191,7 +198,7 @@ def _kept_from_later_rules(number: int, keys: int) -> Finding:
 
 
 def _row(number: int, rule: PolicyRule, counts: Counter[str], check: bool) -> list[Value]:
-    """Return one rule's row of the result's table."""
+    """Return a rule's table row: its number, name, task, keys, elements, bytes, and its task's summary."""
     result = rule.operation.summarise(counts, check)
     keys = counts["keys"] + counts["unread_keys"]
     return [number, rule.name, rule.operation.task(), keys, counts["elements"], counts["bytes"], result]

@@ -31,13 +31,15 @@ class FlushScripts(Action):
     command: Command
 
     def effects(self) -> Sequence[Effect]:
+        """Return the planned change of the script cache to 0 scripts, and the number of scripts that go."""
         return [Change("script cache", self.before.script_count, 0, "scripts"), Tally(scripts=self.before.script_count)]
 
     def plan_items(self) -> Sequence[bytes]:
+        """Return "script cache", the one item that an approved plan must list for this step to run."""
         return [b"script cache"]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
-        """Flush the script cache, and wait a limited time for the server to free the scripts."""
+        """Flush the script cache, yield how many scripts went, and wait up to 30 seconds until they are freed."""
         context.server.call(*self.command)
         left = footprint(context.server).script_count
         yield Change("script cache", self.before.script_count, left, "scripts")
@@ -55,15 +57,19 @@ class Compact(Action):
     allow_stall: bool
 
     def effects(self) -> Sequence[Effect]:
-        """Return the process's size now and at best, and count all its waste as given back."""
+        """Return the planned change of the process's size, and the bytes given back, as if all its waste went."""
         process, waste = self.before.process, self.before.waste
         return [Change("process", format_size(process), f"{format_size(process - waste)} at best"), Tally(bytes=waste)]
 
     def plan_items(self) -> Sequence[bytes]:
+        """Return "process", the one item that an approved plan must list for this step to run."""
         return [b"process"]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
-        """Defragment under temporary settings if that is worth it, purge, and report by how much the process shrank."""
+        """Defragment under temporary settings if that is worth it, purge, and yield by how much the process shrank.
+
+        Warn if the settings cannot be changed, or if the purge would stall the server.
+        """
         if self.before.matters(self.before.fragmented * 2):
             try:
                 with borrowing(context, context.server, _defrag_settings(context)):
@@ -100,7 +106,10 @@ class Compact(Action):
                 return
 
     def _last_purge(self, context: ApplyContext) -> Iterator[Event]:
-        """Run MEMORY PURGE once it would not stall, or at once with --allow-stall. Give up and warn after a while."""
+        """Run MEMORY PURGE when it is small enough not to stall the server, or at once with --allow-stall.
+
+        Yield pauses meanwhile. After 30 seconds, yield a warning and do not purge.
+        """
         server = context.server
         deadline = time.monotonic() + _DECAY_WAIT
         while (retained := footprint(server).retained) >= _GENTLE_PURGE and not self.allow_stall:

@@ -49,7 +49,10 @@ class Reclaim(Operation[Action]):
         return self.task()
 
     def plan(self, context: PlanContext) -> Actions:
-        """Yield the steps that put back a killed run's settings, flush scripts if asked, and compact if worthwhile."""
+        """Yield the steps that put back a killed run's settings, flush scripts if asked, and compact if worthwhile.
+
+        Warn instead of compacting if the server lacks jemalloc or CONFIG. End with the sizes of data and process.
+        """
         before = footprint(context.server)
         if borrowed := still_borrowed(context, context.server):
             yield GiveBack(context.server, borrowed).as_step()
@@ -69,6 +72,7 @@ class Reclaim(Operation[Action]):
         yield Tally(data_bytes=after.data, process_before=before.process, process_after=after.process)
 
     def apply(self, work: Action, context: ApplyContext) -> Iterator[Event]:
+        """Run one step, which puts settings back, flushes the scripts or compacts the memory, and yield its events."""
         return work.run(context)
 
     def summarise(self, counts: Mapping[str, int], check: bool) -> str:

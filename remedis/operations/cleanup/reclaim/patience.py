@@ -40,7 +40,10 @@ class Patience:
         self._now = self._gained_at = self._worked_at = self._moved_at = 0.0  # seconds
 
     def note(self, fragmented: int, work: DefragWork, seconds: float) -> None:
-        """Record a sample of the fragmented bytes and the defrag counters, taken `seconds` after the last one."""
+        """Record the fragmented bytes and the defrag counters, read `seconds` after the last call.
+
+        It notes when the server last worked, moved data and lowered its fragmentation. `lasts` goes by those times.
+        """
         self._now += seconds
         if work != self._work:
             self._worked_at = self._now

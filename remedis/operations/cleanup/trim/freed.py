@@ -76,7 +76,10 @@ def _sample(reader: ValueReader, removal: KeyRemoval) -> tuple[list[int], list[i
 
 
 def _sizes(reader: ValueReader, removal: KeyRemoval, start: int, count: int) -> list[int]:
-    """Return the sizes in bytes of a few elements, spread evenly over the range."""
+    """Read up to 24 elements of the removal's key, and return their sizes in bytes.
+
+    They are spread evenly over the `count` elements that begin at the index `start`.
+    """
     sizes: list[int] = []
     for index in sorted({start + count * (2 * place + 1) // (2 * _PLACES) for place in range(_PLACES)}):
         try:

@@ -56,7 +56,10 @@ class TrimGoal(Options):
 
     @model_validator(mode="after")
     def _one_goal(self) -> Self:
-        """Raise ValueError unless there is exactly one goal, and --score-unit and --drop-missing are used rightly."""
+        """Raise ValueError unless exactly one goal is given, and the options that go with it are valid.
+
+        --score-unit needs --older-than, and --drop-missing needs exactly one `*`.
+        """
         if not (given := self._given_goals):
             raise ValueError(f"give a goal: one of {', '.join(map(flag, GOALS))}")
         if len(given) > 1:
@@ -81,7 +84,7 @@ class TrimGoal(Options):
 
     @property
     def keep(self) -> int:
-        """How many elements are to stay, or 0 for a goal of another kind."""
+        """The N of a goal such as --keep-last N, or 0 if the goal is none of the --keep options."""
         return int(getattr(self, self.goal)) if self.goal.startswith("keep") else 0
 
     @property
@@ -103,7 +106,10 @@ class TrimGoal(Options):
         return f"{what}, which {flag(self.goal)} does not fit; {cure}"
 
     def score_bound(self, now_ms: int) -> float | None:
-        """Return the score below which members go: from --older-than in the scores' unit, or from --drop-below."""
+        """Return the score below which a sorted set's members go, or None if the goal sets no such score.
+
+        It is --drop-below, or the time --older-than before `now_ms`, in the unit of --score-unit.
+        """
         if self.older_than is not None and self.score_unit:
             return (now_ms - int(self.older_than * 1000)) / (1000 if self.score_unit == "s" else 1)
         return self.drop_below

@@ -25,6 +25,7 @@ class Trim(TrimOptions):
     example: ClassVar[str] = "remedis trim --match 'rank:daily:*' --keep-highest 10000 --check"
 
     def planner(self, context: PlanContext, filters: ServerFilters) -> PagePlanner:
+        """Return the planner that works out, for each key, which elements the goal removes."""
         return TrimPlanner(self, context, filters)
 
     def apply(self, work: Trimming, context: ApplyContext) -> Iterator[Event]:

@@ -54,7 +54,10 @@ class Trimming:
         return dict(zip(keys, sizes, strict=True)) if self.sizer.has_memory_usage else {}
 
     def effects(self) -> list[Effect]:
-        """Return the changes and the counts for what has been removed until now."""
+        """Return a change for each key trimmed or group dropped until now, and the counts for the summary.
+
+        The counts are of trimmed keys, removed elements, dropped groups and spared keys.
+        """
         trimmed = [removal for removal in self.removals if removal.removed]
         tally = Tally(keys=len(trimmed), elements=sum(removal.removed for removal in trimmed))
         changes: list[Effect] = []
@@ -74,7 +77,10 @@ class TrimPlanner(PagePlanner):
     """Makes a removal for each key that has something to remove."""
 
     def __init__(self, options: TrimOptions, context: PlanContext, filters: ServerFilters) -> None:
-        """Set up the removals, and fix the time that ages are measured from. An approved plan keeps its own."""
+        """Set up the archive and the remover, and fix the time from which ages such as --older-than are measured.
+
+        With an approved plan that is the plan's time, so what was not old enough then stays.
+        """
         self._options = options
         self._context = context
         self._keyspace = context.keyspace
@@ -86,7 +92,10 @@ class TrimPlanner(PagePlanner):
         self._now_ms = context.clock_ms()
 
     def plan(self, page: Page) -> Iterator[Step[Trimming] | Event]:
-        """Look at a page of keys, and yield the steps that trim those which exceed the goal."""
+        """Yield the steps that trim a page's keys which exceed the goal, and findings on keys that it does not fit.
+
+        In a check, the steps only count what would go. If keys may not be read, they only name what may be trimmed.
+        """
         may_read = self._filters.may_read_keys
         keys = list(dict.fromkeys(page.keys))
         found = describe(self._keyspace, self._lookups, keys, lengths=may_read)
@@ -106,6 +115,7 @@ class TrimPlanner(PagePlanner):
                 yield Step(work, undo_by=undo_by_archive(self._options.archive))
 
     def findings(self) -> Iterator[Finding]:
+        """Yield a note, after the last page, if the keys were read in small chunks because EVAL is not allowed."""
         return self._remover.reader.findings(self._context.host.name)
 
     def _fitting(self, found: list[KeyInfo]) -> Generator[Event, None, list[KeyInfo]]:
@@ -161,7 +171,10 @@ class TrimPlanner(PagePlanner):
         return {"key": key, "type": kind, "before": length, "keyspace": self._keyspace, "archiving": archiving}
 
     def _removal(self, info: KeyInfo, below: int) -> KeyRemoval:
-        """Return the removal that the goal means for this key. `below` counts its members under the score bound."""
+        """Return the KeyRemoval that trims this key to the goal. Nothing is removed yet.
+
+        `below` is how many members of a sorted set have a score that --drop-below or --older-than removes.
+        """
         options = self._options
         length = info.length or 0
         common = self._removal_arguments(info.key, info.type, length)

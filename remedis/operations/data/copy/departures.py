@@ -36,7 +36,8 @@ class Departures:
     def find(self, lane: Lane, chosen: Callable[[list[bytes]], list[bytes]]) -> Iterator[Progress]:
         """Record the copied keys that have left the source, and count those that the target still holds unexpired.
 
-        `chosen` filters the journal's key names down to those that are followed.
+        `lane` has the two databases and their journal. `chosen` filters the journal's key names to the followed ones.
+        Yield progress.
         """
         source, target = lane.reader.keyspace, lane.sink.keyspace
 

@@ -194,9 +194,9 @@ class _Follower:
             self._begin_pass()
 
     def _valid_for(self) -> str:
-        """Return the options, and the target's processes with their counts of flushes, as one text.
+        """Return the options, and the run id and number of flushes of each of the target's primaries, as one text.
 
-        A stream position holds only while that stays the same, since the target has then lost no write.
+        A saved stream position holds only while that text stays the same, since the target has then lost no write.
         """
         target = self._options.target(self._context, self._context.db)
         chosen = {name: value for name, value in self._options.as_given().items() if name != "until_quiet"}
@@ -267,7 +267,7 @@ class _Follower:
             self._note_change()
 
     def _note_change(self) -> None:
-        """Begin the quiet time anew, for this source and for all others of the run."""
+        """Note that a chosen key has just changed, which restarts the --until-quiet wait for all sources of the run."""
         self._changed_at = time.monotonic()
         self._sources.note_change()
 
@@ -308,7 +308,7 @@ class _Follower:
                 yield event
 
     def _begin_pass(self) -> None:
-        """Set up a pass over all keys, and drop the saved stream positions."""
+        """Set up a pass that copies all chosen keys that differ, and erase the stream positions in the journal."""
         is_first = self._scanned is None
         self._scanned = self._writes_so_far()
         self._pass = self._all_keys() if is_first else _without_present(self._all_keys())
@@ -362,7 +362,10 @@ class _Follower:
         return [other for other in keys if other != key]
 
     def _go_on_with_pass(self, events: Iterator[Event | None]) -> Iterator[Event]:
-        """Run the pass for one more page, and clear it when it has ended."""
+        """Yield the events of the pass over all keys, up to the None that ends its next page.
+
+        If `events` ends instead, note that no pass is under way.
+        """
         for event in events:
             if event is None:
                 return
@@ -370,7 +373,7 @@ class _Follower:
         self._pass = None
 
     def _go_on_with_big_key(self) -> Iterator[Event]:
-        """Work on the big keys that are due, for one short turn."""
+        """Go on copying the queued big keys whole for about 20 ms, and yield the events. The next call resumes."""
         deadline = time.monotonic() + _TURN
         while time.monotonic() < deadline:
             if not self._big_work:
@@ -389,7 +392,10 @@ class _Follower:
             self._big_work[1].close()
 
     def _copy_whole(self, place: _Place) -> Generator[Event, None, None]:
-        """Copy one big key in full, and queue it for a later try if it is too busy."""
+        """Copy one big key in full, and queue it for a later try if it is written too often to be copied.
+
+        `place` is the source's database and the key.
+        """
         # Its WATCHes must outlast the other work, so it has connections of its own.
         lane = self._lane(place[0], "big keys")
         started = time.monotonic()
@@ -444,9 +450,10 @@ class _Follower:
             self._begin_pass()
 
     def _conclude(self) -> Generator[Event, None, list[Event]]:
-        """Compare the two sides. Return the findings and the count to end with, or an empty list if it must go on.
+        """Compare the source with the target, and return the final findings and the count of equal keys.
 
-        It goes on if chosen keys changed meanwhile, and for one more pass to repair the differences that it found.
+        Return an empty list if following must go on: chosen keys changed meanwhile, or it has found differences
+        for the first time, and has begun one more pass to repair them.
         """
         self._look_at_servers()
         found: dict[_Place, str] = {}
@@ -475,7 +482,7 @@ class _Follower:
         return list(_verdict(found, counts, target, is_replaced=self._first_processes != self._target_processes()))
 
     def _compare(self, db: int, found: dict[_Place, str], counts: Counter[str]) -> Iterator[Event]:
-        """Compare the chosen keys of one database with the target.
+        """Compare the chosen keys of one database with the target, and yield the progress, counts and findings.
 
         `found` gets a description of each key that differs. `counts` gets the different, extra and protected keys.
         """
@@ -538,10 +545,10 @@ def _without_present(events: Iterator[Any]) -> Iterator[Any]:
 
 
 def _verdict(found: dict[_Place, str], counts: Counter[str], target: str, *, is_replaced: bool) -> Iterator[Event]:
-    """Yield the last comparison's findings, and the count of keys that were equal.
+    """Yield a finding for each key that still differs, one for the target's extra keys, and the count of equal keys.
 
-    `found` describes each key that differs. `target` is the target host's name.
-    `is_replaced` says that it has restarted or failed over during the job, which can bring removed copies back.
+    `found` describes each difference, and `counts` has the comparison's totals. `target` is the target host's name.
+    `is_replaced` says that it has restarted or failed over, which can bring removed copies back: extras are critical.
     """
     for (_, key), what in found.items():
         yield Finding("different", "critical", show(key), f"at the last comparison: {what}")

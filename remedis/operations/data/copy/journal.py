@@ -96,7 +96,7 @@ class CopiedKeys(Claims):
             start = keys[-1] + b"\0"
 
     def _select(self, columns: str, keys: Sequence[bytes]) -> Iterator[Any]:
-        """Yield each of these keys that the journal has, with the given columns."""
+        """Yield a row of the key and these SQL `columns`, for each of the keys that the journal has."""
         for start in range(0, len(keys), _AT_ONCE):
             some = keys[start : start + _AT_ONCE]
             query = f"SELECT key, {columns} FROM copied WHERE {self._here} AND key IN ({','.join('?' * len(some))})"
@@ -107,14 +107,14 @@ class CopyJournal:
     """The SQLite file of one source and one target."""
 
     def __init__(self, database: sqlite3.Connection, name: str) -> None:
-        """Load the stored state of the follow, if any. `name` is the file's in the state folder, without an ending."""
+        """Load the saved state of `copy --follow`, if any. `name` is the journal's file name, without its extension."""
         self.name = name  # within the state folder, without an ending
         self._database = database
         stored = database.execute("SELECT about FROM state").fetchone()
         self.state = FollowState(**json.loads(stored[0])) if stored else FollowState()
 
     def claims(self, db: int, to_db: int) -> CopiedKeys:
-        """Return the journal of the keys that were copied from one database to another."""
+        """Return the journal's part for the keys copied from the source's database `db` to the target's `to_db`."""
         return CopiedKeys(self._database, db, to_db)
 
     def databases(self) -> list[int]:
@@ -131,7 +131,7 @@ class CopyJournal:
             self._database.execute("REPLACE INTO state (rowid, about) VALUES (1, ?)", [json.dumps(asdict(self.state))])
 
     def disown(self) -> None:
-        """Forget everything. The target's keys are then nobody's copies, and no later run removes them."""
+        """Erase all copied keys and stream positions from the journal, so that no later run removes those keys."""
         self._database.execute("DELETE FROM copied")
         self.state = FollowState()
         self.save()

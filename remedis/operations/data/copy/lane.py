@@ -23,9 +23,9 @@ class Lane:
     """A database of the source, that of the target, and the journal's part for the two."""
 
     def __init__(self, source: PlanContext, sink: KeyspaceSink, claims: CopiedKeys, guard: Callable[[], None]) -> None:
-        """Set up the copy of one database. `guard` is called between reading the source and writing the target.
+        """Set up the copy of one database. `sink` writes the target, and `claims` is the journal of the copied keys.
 
-        It raises to stop that write.
+        `guard` is called between reading the source and writing the target. It raises to stop that write.
         """
         self.source = source
         self.reader = KeyReader(source.keyspace, allow_stall=sink.options.allow_stall)
@@ -58,9 +58,10 @@ class Lane:
         return later
 
     def _write(self, planned: Planned) -> Generator[Event, None, list[bytes]]:
-        """Write the planned keys to the target. Return those that changed too often to be copied.
+        """Carry out the planned writes on the target, and return the keys that changed too often to be copied.
 
         Yield the events of the writes, and a warning that each of those busy keys lags.
+        In the journal, confirm the rewritten keys, and forget those in conflict.
         """
         busy: list[bytes] = []
         rewritten: list[bytes] = []

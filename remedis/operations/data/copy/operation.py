@@ -130,20 +130,30 @@ class Copy(TwoKeyspaces[Write | Follow]):
 
     @property
     def depends_on_selection(self) -> bool:
-        """Whether it must know of other sources, so as not to replace their copies."""
+        """Whether the result depends on which other hosts are selected. That is so with --replace.
+
+        A source must then know of the others, so as not to replace their copies.
+        """
         return self.replace
 
     def prepare(self, run: Run, hosts: Sequence[Host]) -> None:
-        """Check the keys' options, and that the archive can be written."""
+        """Raise UsageError if the keys or the target are chosen wrongly, and Failure if --archive cannot be written."""
         super().prepare(run, hosts)
         prepare_archive(run, self.archive, for_replaced=True)
 
     def resolve_goal(self, context: PlanContext, earlier: Any) -> Any:
-        """Return the target's identity, so that an approved plan holds for no other target."""
+        """Return the target keyspace's identity for a saved plan, so that the plan holds for no other target.
+
+        `earlier` is not used.
+        """
         return {"target": self.target(context, context.db).identity().to_json()}
 
     def plan(self, context: PlanContext) -> Iterator[Step[Write | Follow] | Event]:
-        """Yield the steps of one copy, or that of --follow. Raise Failure if the target is not the approved one."""
+        """Yield the steps that copy the chosen keys once, or with --follow the one step that keeps copying.
+
+        A check of --follow lists the first pass's copies and removals.
+        Raise Failure if the target is not the approved plan's, and PlanAgain if its servers changed meanwhile.
+        """
         context.job.kept(_Sources).are_several = selects_other_keyspaces(context)
         context.session.done_writing = True  # to the source, whose replicas need not hold us up
         sides = context.job.kept(Sides)
@@ -169,6 +179,7 @@ class Copy(TwoKeyspaces[Write | Follow]):
             yield Step(Follow(self), idempotent=False, undo_by=self.undo_by, once="follow")
 
     def planner(self, context: PlanContext, filters: ServerFilters) -> PagePlanner:
+        """Return the planner that turns each page of chosen keys into steps that copy them to the target."""
         return _Planner(self, context)
 
     def apply(self, work: Write | Follow, context: ApplyContext) -> Iterator[Event]:
@@ -247,7 +258,11 @@ class Copy(TwoKeyspaces[Write | Follow]):
     def _plan_once(
         self, context: PlanContext, target: PlanContext, said: set[str]
     ) -> Iterator[Step[Write | Follow] | Event]:
-        """Yield the steps of a single pass over the chosen keys, without the findings whose codes are in `said`."""
+        """Yield the steps that copy the chosen keys once, without the findings whose codes are in `said`.
+
+        Under an approved plan, also report the keys that need copying now but are not in it.
+        Raise Failure if the source has restarted or failed over during the job, and lost many keys.
+        """
         context.job.kept(_SourceAtStart).require_its_data(context)
         # A scan goes on from its cursor only while the target is the same processes, which have lost no write.
         scan = {self.task(): self.options_for(context.host), "target": target.keyspace.router.fingerprint}
@@ -292,7 +307,10 @@ class _Planner(PagePlanner):
         self._needed = 0  # bytes
 
     def plan(self, page: Page) -> Iterator[Step[Any] | Event]:
-        """Read a page of the source's keys, and yield the steps that copy them to the target, and the conflicts."""
+        """Read a page of the source's keys, and yield the steps that copy them to the target.
+
+        Also yield findings for conflicts, for named keys that are missing, and for protected or reserved names.
+        """
         context, options = self._context, self._options
         keys = yield from without_drafts(context.keyspace, list(dict.fromkeys(page.keys)))
         if context.approved:

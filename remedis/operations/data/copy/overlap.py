@@ -27,7 +27,7 @@ class _Offers:
         database.execute("CREATE TABLE offer (db, key, source, PRIMARY KEY (db, key, source)) WITHOUT ROWID")
 
     def add(self, db: int, keys: Sequence[bytes], source: str) -> None:
-        """Note that this source has these keys for the target."""
+        """Note that the host named `source` has these keys to copy into the target's database `db`."""
         with self._lock:
             self._database.executemany("REPLACE INTO offer VALUES (?, ?, ?)", ((db, key, source) for key in keys))
 
@@ -42,9 +42,9 @@ class SharedSink(KeyspaceSink):
     """The sink of one of several sources. It does not replace a key that another source has too."""
 
     def __init__(self, target: PlanContext, options: SinkOptions, clocks: Clocks, source: PlanContext) -> None:
-        """Make the sink for `target`, and open the table of offers that all sources of the run share.
+        """Make the sink for `target`, and open the run's shared table of which source has which key.
 
-        Raise Failure where they cannot share one.
+        Raise Failure if this run has no place to share that table between its sources.
         """
         if source.run.kept_for_step is None:
             raise Failure("with `replace`, several sources could overwrite each other's keys. Name them all in `limit`")
@@ -53,7 +53,10 @@ class SharedSink(KeyspaceSink):
         self._source_name = source.host.name
 
     def plan(self, source: KeyPage | WholeKey, claims: Claims | None = None) -> Planned:
-        """Note that this source has the keys, and plan their writes."""
+        """Record the keys in `source` as offered by this source host, and return their planned writes and conflicts.
+
+        `claims` has the digests of our own earlier copies, which may be overwritten.
+        """
         self._offers.add(
             self.keyspace.db, source.keys if isinstance(source, KeyPage) else [source.key], self._source_name
         )
@@ -64,7 +67,10 @@ class SharedSink(KeyspaceSink):
         return super().replaceable(keys) - self._offers.of_several(self.keyspace.db, keys)
 
     def conflicts(self, keys: Sequence[bytes], *, is_removal: bool = False) -> Iterator[Event]:
-        """Yield the conflicts for these keys, with a message of its own for those that another source has too."""
+        """Yield a finding and a count for these conflicting keys. Those that another source has too say so.
+
+        `is_removal` says that the keys were to be removed, not written. They then all get the usual finding.
+        """
         shared = set() if is_removal else self._offers.of_several(self.keyspace.db, keys)
         for key in sorted(shared):
             message = "not copied: another source has this key too. Copy it from one source, with --limit"

@@ -100,7 +100,7 @@ class Patch:
         return True
 
     def _trim(self) -> Iterator[Progress]:
-        """Remove the entries of the target's stream that are older than the source's oldest."""
+        """Remove the entries of the target's stream that are older than the source's oldest, and yield progress."""
         key, reader = self._key, self._source.reader
         oldest = run_reads(reader.keyspace, reader.values.next_entries(key, b"-", b"+", 1, ids_only=True))
         first = oldest[0][0] if oldest else MAX_ID

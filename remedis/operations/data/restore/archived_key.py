@@ -35,4 +35,5 @@ class KeyInArchive(WholeKey):
             yield from (batch.items for batch in oldest_first)
 
     def stream_state(self) -> dict[str, Any] | None:
+        """Return a stream's last id and consumer groups from its newest archived batch, or None if that has none."""
         return self._reader.batch(self._parts[0]).stream

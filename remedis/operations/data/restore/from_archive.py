@@ -56,7 +56,10 @@ class ArchivePlan:
         self._has_chosen = False
 
     def events(self, path: Path, context: PlanContext) -> _Steps:
-        """Yield the restore's steps and findings. Raise Failure if several databases would go into one."""
+        """Yield the steps that restore the chosen keys of the archive at `path`, database by database, and findings.
+
+        Raise Failure if several databases would go into one, or if it is unclear whose data belongs in this keyspace.
+        """
         options = self._options
         reader = context.run.opened(open_for_reading, path)
         keyspace = context.keyspace
@@ -159,9 +162,10 @@ class ArchivePlan:
         return apart
 
     def _plan_in_sink(self, page: KeyPage, claims: Claims) -> Planned:
-        """Return the writes and conflicts for a page of small keys. `claims` has the digests that may be overwritten.
+        """Return the planned writes and conflicts for a page of small keys.
 
-        If nothing may be overwritten and a command is denied, return all keys as a Conflict, to be planned one by one.
+        `claims` has, by key, the digests of live contents that may be overwritten. If nothing may be overwritten and
+        the ACL denies a command, return all keys as one Conflict, to be planned one by one.
         """
         if self._options.replace or claims.of(page.keys):
             return self._sink.plan(page, claims)
@@ -179,7 +183,10 @@ class ArchivePlan:
     def _plan_entries(
         self, restore: RestoreContext, order: RemovalOrder, entries: list[ArchivedKey], context: PlanContext
     ) -> _Steps:
-        """Yield the steps for the entries that are chosen, not protected, and in the approved plan if there is one."""
+        """Yield the steps that restore these archived keys, if they are chosen, unprotected and in any approved plan.
+
+        Also report the protected keys, and those that need restoring but are not in the approved plan.
+        """
         chosen = [entry for entry in entries if not self._chooses or self._chooses(entry.key)]
         self._note_chosen(entry.key for entry in chosen)
         approved, others = _by_approval((yield from self._unprotected(chosen, context)), context)
@@ -191,7 +198,7 @@ class ArchivePlan:
         yield self._progress
 
     def _list_only(self, events: _Steps, context: PlanContext) -> Iterator[Progress]:
-        """List the findings for --csv, and yield only the progress. The steps are dropped."""
+        """Store the findings among these events for --csv, and yield only the progress. The steps are dropped."""
         for event in events:
             if isinstance(event, Finding):
                 self._options.judged(event, context)
@@ -201,7 +208,10 @@ class ArchivePlan:
     def _unprotected(
         self, entries: list[ArchivedKey], context: PlanContext
     ) -> Generator[Event, None, list[ArchivedKey]]:
-        """Return the entries that redis_protect does not cover, and report the others."""
+        """Return the entries that redis_protect does not cover, and yield the count of the others.
+
+        With --run, also yield a critical finding if there are any, since that run is then not wholly undone.
+        """
         allowed = [entry for entry in entries if not context.protects(entry.key)]
         if len(allowed) < len(entries):
             yield Tally(protected_keys=len(entries) - len(allowed))
@@ -236,7 +246,10 @@ class ArchivePlan:
         page: list[ArchivedKey],
         context: PlanContext,
     ) -> _Steps:
-        """Look up these keys on the server, and yield the steps or findings for each and for its consumer groups."""
+        """Yield the steps that restore these archived keys and their consumer groups, or findings on why not.
+
+        Each key is looked up on the server, and is then created, overwritten, or given the elements that it lacks.
+        """
         entries = [entry for entry in page if entry.parts]
         may_read = context.may_read_keys
         keys = [entry.key for entry in entries]
@@ -280,7 +293,10 @@ class ArchivePlan:
                 size = 0
 
     def _overwrites(self, entry: ArchivedKey) -> bool:
-        """Return whether the archived key is to take the place of one that exists."""
+        """Return whether the archived key is to take the place of one that exists.
+
+        It is with --replace if the archive has the whole key, and with --run if that run had overwritten it.
+        """
         newest = entry.parts[0]
         is_undo = bool(self._options.run) and newest.replaced_by is not None
         return is_undo or (self._options.replace and newest.deletes)
@@ -322,9 +338,9 @@ class ArchivePlan:
         found: tuple[str, int],
         context: PlanContext,
     ) -> _Steps:
-        """Yield the step that adds what an existing key lacks, or why the key is left alone.
+        """Yield the step that adds what an existing key lacks, a count if it lacks nothing, or why it is left alone.
 
-        `found` is the key's type and length on the server.
+        `found` is the key's type and length on the server. A list waits until later removals from it are undone.
         """
         kind, length = found
         is_list = kind == entry.parts[0].type == "list"
@@ -424,7 +440,7 @@ class ArchivePlan:
 
 
 def apply(work: tuple[RestoreContext, KeyRestore | GroupRestore], context: ApplyContext) -> Iterator[Event]:
-    """Put back one key's elements, or one consumer group."""
+    """Put back one key's elements, or one consumer group, and yield the progress and the findings."""
     restore, job = work
     if isinstance(job, GroupRestore):
         yield from restore_group(job, restore, context.keyspace)
@@ -467,7 +483,7 @@ def _expired(key: bytes) -> Finding:
 
 
 def _fits_a_page(restore: RestoreContext, entry: ArchivedKey) -> bool:
-    """Return whether a page can hold the key: it is no stream, and has no hash field with a TTL."""
+    """Return whether a small key can be written in bulk: it is no stream, and has no hash field with a TTL."""
     newest = entry.parts[0]
     if newest.type == "hash":
         return all(len(item) == 2 for item in restore.reader.batch(newest).items)
@@ -495,7 +511,7 @@ def _plan_groups(restore: RestoreContext, entries: list[ArchivedKey], context: P
 def _is_deleted_since(restore: RestoreContext, entry: ArchivedKey) -> bool:
     """Return whether a key that is absent now was deleted by someone else, after the archiving run or a restore.
 
-    That is so if the run did not empty the key, and no restore of it is unfinished.
+    That is so if the run cannot have emptied the key, and no restore of it is unfinished.
     """
     newest = entry.parts[0]
     if newest.empties or newest.in_doubt:

@@ -29,9 +29,9 @@ _ENDS = 4096  # bytes
 
 
 def _backups(folder: Path) -> tuple[list[Manifest], list[Unreadable]]:
-    """Return the readable backups in a folder, the newest first, and the unreadable ones.
+    """Return the manifests of the readable backups in a folder, the newest first, and the unreadable backups.
 
-    The folder may be one backup itself. Raise UsageError if it has none, or the newest may be unreadable.
+    The folder may be one backup itself. Raise UsageError if it has none, or an unreadable one may be the newest.
     """
     if (folder / MANIFEST).exists():
         return [Manifest.read(folder)], []
@@ -196,9 +196,9 @@ class DumpPlan:
                 raise Failure(f"the dump holds database {highest}, which this keyspace lacks; {cure}") from None
 
     def _key_filter(self, dump: DumpSource) -> Callable[[int, bytes], object]:
-        """Return a test of database and name, for the keys that the options choose in this dump.
+        """Return a function of (database, key) that tells whether the options choose that key of this dump.
 
-        It counts and rejects a key outside its shard's slots. Clients did not see that copy, so it may be old.
+        It rejects and counts a key outside the slots of the dump's shard. Clients did not see it, so it may be old.
         """
         chooses = self._options.name_filter()
         from_db = self._options.from_db
@@ -215,7 +215,10 @@ class DumpPlan:
         return is_wanted
 
     def _plan(self, sink: KeyspaceSink, found: KeyPage | WholeKey) -> Iterator[Step[Any] | Event]:
-        """Count these keys as chosen, and yield the steps that restore them, within any approved plan."""
+        """Count the keys in `found` as chosen, and yield the steps and findings for restoring them through `sink`.
+
+        Under an approved plan, only the keys that it lists get steps.
+        """
         context = self._context
         keys = found.keys if isinstance(found, KeyPage) else [found.key]
         self._chosen += len(keys)
@@ -235,7 +238,10 @@ class DumpPlan:
             yield event
 
     def _findings(self, dumps: Sequence[DumpSource]) -> Iterator[Finding]:
-        """Yield findings for stranded keys, --key names that the dumps lack, an empty choice, and expired keys."""
+        """Yield the closing findings on what was not restored.
+
+        They are for keys outside their shard's slots, --key names that the dumps lack, expired keys, and no key chosen.
+        """
         name = self._context.host.name
         for path, stranded in self._stranded.items():
             message = (

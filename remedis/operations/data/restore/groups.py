@@ -26,7 +26,7 @@ class GroupRestore:
     exists: bool
 
     def effects(self) -> list[Effect]:
-        """Return the change and the count for putting back a consumer group, or its pending entries."""
+        """Return a Change that names the restored consumer group or its pending entries, and a Tally of one key."""
         name = f"group {show(self.group['name'])}"
         return [
             Change(show(self.entry.key), None, f"pending entries of {name}" if self.exists else name),
@@ -35,7 +35,10 @@ class GroupRestore:
 
 
 def plan_groups(restore: RestoreContext, entry: ArchivedKey) -> Iterator[GroupRestore | Event]:
-    """Yield the work for each archived group of a stream, or why it needs none or cannot come back."""
+    """Yield a GroupRestore for each archived consumer group of a stream that is to be put back.
+
+    For a group that is back already, yield a count. For one that cannot come back, yield a warning.
+    """
     key = entry.key
     keyspace = restore.keyspace
     if keyspace.call("TYPE", key) != b"stream":
@@ -63,7 +66,10 @@ def plan_groups(restore: RestoreContext, entry: ArchivedKey) -> Iterator[GroupRe
 
 
 def restore_group(work: GroupRestore, restore: RestoreContext, keyspace: Keyspace) -> Iterator[Event]:
-    """Create one consumer group if it is missing, and put back its pending entries. Warn of those that cannot be."""
+    """Create one consumer group if it is missing, put back its pending entries, and record that in the journal.
+
+    Yield progress, and a warning for pending entries whose messages are gone.
+    """
     key = work.entry.key
     name = work.group["name"]
     journal = restore.journal.for_group(name)
@@ -104,7 +110,7 @@ def _by_group(restore: RestoreContext, entry: ArchivedKey) -> Iterable[tuple[dic
 
 
 def _any_message_left(restore: RestoreContext, key: bytes, parts: list[Part]) -> bool:
-    """Return whether the stream still has a message for any of these pending entries.
+    """Return whether the stream still has the message of any pending entry in the archived batches `parts`.
 
     No command makes an entry pending without its message. A batch's newest entry is the last to be trimmed.
     """

@@ -71,7 +71,7 @@ class RestoreJournal:
         self._identity_saved = False
 
     def mark(self, entry: ArchivedKey) -> RestorePoint | None:
-        """Return how far a key has been restored from this archive, if at all."""
+        """Return the restore point that says how far this key was restored from this archive, or None if it was not."""
         return self._mark(entry, self._archive)
 
     def finished_marks(self, archive: str, key: bytes, *, own: bool) -> list[tuple[RunPart | None, RestorePoint]]:
@@ -107,7 +107,7 @@ class RestoreJournal:
         return None
 
     def _is_this_keyspace(self, target: str) -> bool:
-        """Return whether a target in the journal means the keyspace that is being restored."""
+        """Return whether `target`, a keyspace's id or name in a journal row, means the one that is being restored."""
         return target == self._id or target in self._named
 
     def for_group(self, name: bytes) -> "RestoreJournal":

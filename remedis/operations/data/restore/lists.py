@@ -45,6 +45,7 @@ class ArchivedList:
     def position(self, mark: RestorePoint | None, *, current: bool) -> int | None:
         """Return how many archived elements are back in the server's list, or None if that cannot be told.
 
+        `mark` is the journal's restore point, if any. The list's length and contents are checked against it.
         `current` says that the server has not restarted or failed over since the mark was saved.
         """
         if mark is None:
@@ -71,7 +72,7 @@ class ArchivedList:
         return None if mark.done else mark.position
 
     def _has_landed(self, mark: RestorePoint, base: int) -> bool:
-        """Return whether the unconfirmed push is in the list, though a consumer may have taken some of it.
+        """Return whether the push that `mark` records as unconfirmed has reached the list, even if partly consumed.
 
         `base` is the list's length without the restored elements.
         """
@@ -148,7 +149,10 @@ class ArchivedList:
         return self._at(position, 0) or (pushed_since > 0 and self._at(position, pushed_since))
 
     def _at(self, position: int, offset: int) -> bool:
-        """Return whether the first `position` elements to restore lie `offset` places inside the list's ends."""
+        """Return whether the server's list has the first `position` archived elements, in order, near its ends.
+
+        `offset` is the number of other elements that lie between them and the list's head or tail.
+        """
         outside = {"head": offset, "tail": offset}
         for part, count in reversed(list(self._counts(position))):
             batch = self._reader.batch(part)

@@ -102,7 +102,10 @@ class Restore(DatabaseOperation[RestoreStep]):
 
     @property
     def depends_on_selection(self) -> bool:
-        """Whether keys go back to their own keyspace. Only one that is selected alone takes another's."""
+        """Whether the result depends on which other hosts are selected. That is so unless --rdb or --source is given.
+
+        Keys go back to their own keyspace, and only a keyspace that is selected alone takes those of another.
+        """
         return not (self.rdb or self.source)
 
     @property
@@ -112,7 +115,7 @@ class Restore(DatabaseOperation[RestoreStep]):
 
     @property
     def sink_options(self) -> SinkOptions:
-        """The options for writing keys, from those of the task."""
+        """The options for the KeyspaceSink that writes the keys, from --replace, --ignore-ttl and the other flags."""
         return SinkOptions(
             "restore",
             "restored",
@@ -141,7 +144,7 @@ class Restore(DatabaseOperation[RestoreStep]):
         return {**self.options_for(host), "run": self.only.run_id} if self.only else None
 
     def turn_name(self, host: Host) -> str:
-        """Return the lock that restores share with runs that archive, so that their batches of a list do not mix."""
+        """Return the name of the lock that restores share with archiving runs, so that a list's batches do not mix."""
         return ARCHIVE_TURN
 
     def prepare(self, run: Run, hosts: Sequence[Host]) -> None:
@@ -162,7 +165,8 @@ class Restore(DatabaseOperation[RestoreStep]):
     def resolve_goal(self, context: PlanContext, earlier: Any) -> Any:
         """Return the fingerprints of the --rdb files, or the chosen backup's folder and start time, or else None.
 
-        A plan keeps this, so that a dump or a backup that is made meanwhile does not take its place.
+        A saved plan keeps this, so that a dump or a backup that is made meanwhile does not take its place.
+        `earlier` is not used.
         """
         if self.rdb:
             return fingerprints(self.rdb)
@@ -202,7 +206,7 @@ class Restore(DatabaseOperation[RestoreStep]):
         return said + left_alone(counts)
 
     def conclude(self, run: Run, results: Sequence[Result]) -> Iterator[CsvFile]:
-        """Yield the file for --csv."""
+        """Yield the CSV file of all hosts' findings, if --csv is given."""
         if self.csv:
             yield run.opened(open_finding_list).as_csv(self.csv)
 

@@ -81,8 +81,8 @@ class RemovalOrder:
     def leave_out_restored(self, entry: ArchivedKey, length: int) -> bool:
         """Drop from a list's entry the batches that an `undo`, or a restore with another --run, has put back.
 
-        Return False, and drop none, if only some of their elements are in the list now. Otherwise return True.
-        `length` is the list's length on the server.
+        Return False, and drop none, if the list now holds only a part of those batches: that is a conflict.
+        Otherwise return True. `length` is the list's length on the server.
         """
         reader = self._restore.reader
         marks = {part: mark for part in entry.parts if (mark := self._mark_of(reader, entry, part, own=False))}

@@ -46,7 +46,10 @@ class KeyPlanner:
         self._was_made_by_others = self._needs_merge and not self._mark
 
     def plan(self, kind: str) -> Iterator[Event | KeyRestore]:
-        """Compare the key, which has the type `kind` now, with the archive. Yield its restore, or a conflict."""
+        """Compare the live key, whose type is `kind`, with the archive, and yield the KeyRestore for what it lacks.
+
+        Yield a count instead if it lacks nothing, or a conflict if it cannot be restored.
+        """
         if kind != self._newest.type:
             yield self._conflict(f"it is a {TYPE_NAMES.get(kind, kind)} now")
         elif kind == "list":
@@ -89,7 +92,11 @@ class KeyPlanner:
         return replies.count([-1])
 
     def _plan_others(self, found: Counter[str]) -> Iterator[Event | KeyRestore]:
-        """Yield the work or the findings for a string, a hash, a set or a sorted set. `found` is from `_compare`."""
+        """Yield the KeyRestore that adds the missing elements to a hash, a set or a sorted set. Newer values stay.
+
+        Yield a count if nothing is missing, and a conflict for a changed string or a key that someone has made anew.
+        `found` has the counts from `_compare`.
+        """
         # A key that we made, and that holds nothing but archived elements, is ours whatever has befallen the server.
         ours = self._mark and ((self._unfinished and self._current) or found["same"] >= self._length)
         changed = found["different"] + (0 if self._unfinished else found["without_ttl"])
@@ -125,7 +132,11 @@ class KeyPlanner:
             yield self._already_there()
 
     def _already_there(self, *, fields_expire_sooner: bool = False) -> Tally | Finding:
-        """Return the count for a key that has all its elements, or a conflict if those would expire sooner."""
+        """Return a Tally of one present key, for a key that has all its archived elements.
+
+        Return a conflict instead if someone has made it anew, and it expires sooner than the archived one.
+        `fields_expire_sooner` says that some of its hash fields do, which is a conflict too.
+        """
         if self._was_made_by_others and self._restore.keep_ttls:
             try:
                 (expires_at,) = self._keyspace.expiries([self._entry.key])
@@ -147,7 +158,10 @@ class KeyPlanner:
         return sum(outlives(sum(item[2:]), at) for item, at in zip(items, expiries, strict=False))
 
     def _is_start_of_archive(self, found: Counter[str]) -> bool:
-        """Return whether the stream holds just the archive's first entries, so that the rest can be appended."""
+        """Return whether the live stream holds just the archive's first entries, so that the rest can be appended.
+
+        `found` has the counts from `_compare`.
+        """
         top = self._restore.last_entry_id(self._entry.key)
         reader = self._restore.reader
         below = sum(id_order(item[0]) <= top for part in self._entry.parts for item in reader.batch(part).items)
@@ -213,7 +227,7 @@ class KeyPlanner:
         return KeyRestore(self._entry, mark, self._length, missing, resumed=self._unfinished)
 
     def _conflict(self, reason: str, *, mergeable: bool = False) -> Finding:
-        """Return the finding that this key is not restored, and why."""
+        """Return the critical finding that this key is not restored, and why. With `mergeable`, it suggests --merge."""
         return conflict(self._entry.key, reason, mergeable=mergeable)
 
 
@@ -229,7 +243,10 @@ def conflict(key: bytes, reason: str, *, mergeable: bool = False) -> Finding:
 
 
 def _has_other_positions(keyspace: ReadOnlyKeyspace, key: bytes, stream: dict[str, Any]) -> bool:
-    """Return whether an archived group has another last delivered id, or number of pending entries, on the server."""
+    """Return whether an archived group has another last delivered id, or number of pending entries, on the server.
+
+    `stream` is the stream's archived state, with its consumer groups.
+    """
     now = {group.name: (group.last_delivered_id, group.pending) for group in run_reads(keyspace, read_groups(key))}
     return any(now.get(each["name"]) != (each["last_delivered_id"], len(each["pending"])) for each in stream["groups"])
 

@@ -118,7 +118,10 @@ class Restorer:
             work.passed = passed
 
     def _write(self, work: KeyRestore, batch: Batch, items: Sequence[Any]) -> int:
-        """Add a batch's items to the key, and return how many were new."""
+        """Add these `items` of an archived batch to the key, wait for the replicas, and return how many were new.
+
+        Hash fields get their archived TTLs, and those whose TTL has run out are left out.
+        """
         timed = [item for item in items if self._restore.keeps_ttl_of(batch, item)] if batch.type == "hash" else []
         plain = [item for item in items if len(item) < 3] if timed else items
         replies = self.keyspace.pipeline(additions(batch, plain))
@@ -170,7 +173,10 @@ class Restorer:
             self.keyspace.call("PEXPIREAT", work.entry.key, expires_at)
 
     def _checked_batches(self, key: bytes, items: list[Any]) -> Iterator[Sequence[Any]]:
-        """Yield the items in batches. Raise before an element that is too large, or a batch that memory cannot hold."""
+        """Yield the items in batches that are small enough to write to `key`.
+
+        Raise Failure before an element that would stall the server, or a batch that would not fit below maxmemory.
+        """
         for some in self._batches.split(items, size_of, max_bytes=self._budget.for_batch(key)):
             self._budget.require_gentle(key, size_of(some[0]))
             self._require_free_memory(some)
@@ -196,7 +202,7 @@ class Restorer:
 
 
 def restored(key: bytes, kind: str, before: int | None, after: int) -> list[Effect]:
-    """Return the change and the count for one restored key of type `kind`.
+    """Return the Change in length of one restored key of type `kind`, and a Tally of one key.
 
     `before` and `after` are its lengths. `before` is None if the key did not exist.
     """

@@ -71,7 +71,7 @@ def _repeated(reader: ArchiveReader, earlier: Sequence[Part], later: Sequence[Pa
 
 
 def _elements(reader: ArchiveReader, parts: Sequence[Part]) -> Iterator[tuple[str | None, bytes]]:
-    """Yield each element with its end of the list, in the order in which they left."""
+    """Yield the elements of these list batches as ("head" or "tail", element), in the order in which they left."""
     for batch in map(reader.batch, parts):
         yield from ((batch.side, element) for element in _inwards(batch))
 

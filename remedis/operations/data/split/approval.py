@@ -19,27 +19,37 @@ class SplitApproval:
         self._approved = {name: value for name, _, value in (item.partition(b": ") for item in items)}
 
     def require_removal(self, name: bytes) -> None:
-        """Raise Failure if the approved plan removes another key or pattern than `name`. A check records `name`."""
+        """Raise Failure if the approved plan's cleanup removes another key or pattern than `name`.
+
+        A --check run saves `name` in the plan that it makes.
+        """
         if (planned := self._as_planned(b"remove", name)) != name:
             raise _outdated(f"the approved plan removes {show(planned)}, and now the cleanup removes {show(name)}")
 
     def require_source(self, key: bytes, length: int) -> None:
-        """Raise Failure if the source has lost many fields since the approved plan. A check records `length`."""
+        """Raise Failure if the source `key`, now of `length` fields, has lost many since the approved plan.
+
+        A --check run saves `length` in the plan that it makes.
+        """
         planned = int(self._as_planned(b"fields in the source", b"%d" % length))
         if planned and (not length or is_mass_deletion(planned - length, planned)):
             raise _outdated(f"{show(key)} had {count(planned, 'field')} in the approved plan, and has {length:,} now")
 
     def require_targets(self, gone: int, total: int) -> None:
-        """Raise Failure if many more targets are gone than in the approved plan. A check records `gone`.
+        """Raise Failure if many more targets are missing than when the approved plan was made.
 
         `gone` is the number of missing targets, and `total` the number of fields in the source.
+        A --check run saves `gone` in the plan that it makes.
         """
         planned = int(self._as_planned(b"targets that are gone", b"%d" % gone))
         if gone > planned and many_are_gone(gone - planned, total - planned):
             raise _outdated(f"{count(gone - planned, 'target')} went missing after the approved plan was made")
 
     def _as_planned(self, name: bytes, value: bytes) -> bytes:
-        """Return the value that the approved plan has for `name`, or else `value`. A check saves it in its own plan."""
+        """Return the value that the approved plan has for the fact `name`, or else `value`, the present one.
+
+        A --check run saves the returned value in the plan that it makes.
+        """
         value = self._approved.get(name, value)
         if self._context.planned:
             self._context.planned.add([name + b": " + value], self._context.database)

@@ -31,7 +31,10 @@ class CarryBack:
     """Finds the targets that differ from their fields, and writes each field that has not changed itself."""
 
     def __init__(self, split: SplitRun, source_key: bytes) -> None:
-        """Open the source, and clear the comparer's `lead`, after noting whether the targets were the truth."""
+        """Open the source at `source_key`, and note whether a dual-write split has handed over to the targets.
+
+        Then clear the comparer's `lead`, so that its verdicts favour neither side.
+        """
         self._split = split
         self._keyspace = split.keyspace
         self._layout = split.layout
@@ -164,9 +167,10 @@ class CarryBack:
         return [name for name in names if name not in known]
 
     def _should_carry_back(self, state: FieldState) -> bool:
-        """Return whether a target's value is to be written into its field.
+        """Return whether a target's value is to be written into its field in the source.
 
-        It is if only the target has changed, or if the targets are the truth. --prefer target adds the conflicts.
+        It is if only the target has changed, and with --prefer target also if both have.
+        After a hand-over the target wins, but an untouched one overwrites a changed field only with --prefer target.
         """
         if state.held is UNRECOGNISED:
             return False
@@ -183,7 +187,7 @@ class CarryBack:
         return object_of(state.held, own | {name: bare for name, bare in self._types().items() if name not in own})
 
     def _types(self) -> dict[bytes, bool]:
-        """Return for each JSON member's name whether its value is written without quotes, by a sample of the source."""
+        """Return, by JSON member name, whether the source writes its value without quotes. A sample is read once."""
         if self._usual_types is None:
             self._usual_types = {}
             for _, fields in self._source.read(self._journal.sample(_TYPE_SAMPLES)):

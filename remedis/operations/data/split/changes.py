@@ -9,7 +9,7 @@ _ACROSS_DATABASES = {b"FLUSHALL", b"SWAPDB", b"MOVE", b"COPY"}
 
 
 def changed_fields(command: Sequence[bytes], key: bytes) -> Sequence[bytes] | None:
-    """Return the fields of the key that a command changes, or None if that may be any of them."""
+    """Return the fields of `key` that a command changes: empty if it changes none, and None if it may be any."""
     name = command[0].upper()
     if named := named_elements(command):
         return named[1] if key in named[0] else ()

@@ -31,7 +31,7 @@ from remedis.toolkit.keys.transfer.whole_key import outlives
 
 
 def plan_cleanup(split: SplitRun, context: PlanContext) -> Actions:
-    """Yield the steps of a split's cleanup.
+    """Yield the steps that remove the copy which a split no longer needs, and then close its journal.
 
     After a cutover the retired source goes, and after a rollback the targets that only we have written.
     Raise Failure if what is to go may be the last copy of the data.
@@ -80,7 +80,8 @@ def _require_own_targets(split: SplitRun, context: PlanContext) -> Iterator[Prog
 def _require_targets(split: SplitRun, *, check: bool) -> Generator[Step[Action] | Event, None, Verification]:
     """Verify the targets and return the Verification. Raise Failure unless they can replace the retired source.
 
-    --prefer source yields a copy step first. With --prefer target, differences are only warnings.
+    --prefer source yields a copy step first. Differences are only warnings with --prefer target, and with
+    --prefer source in a --check run (`check`), which has copied nothing.
     """
     if split.prefer == "source":
         yield CopyFields(split).as_step()
@@ -193,9 +194,10 @@ class RemoveRetiredSource(SplitStep):
         self._tried = False
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
-        """Wait for the replicas, archive the last copies unless --prefer target, and remove the source.
+        """Wait for the replicas, remove the retired source, and yield the changes and a summary.
 
-        Yield the changes and a summary. After a fault, raise PlanAgain so that the targets are verified again.
+        Unless --prefer target is given, first archive the fields that have no target or would outlive it.
+        On a retry after a fault, raise PlanAgain so that the targets are verified again.
         """
         split, verification = self._split, self._verification
         assert verification  # only a check goes without
@@ -244,9 +246,10 @@ class RemoveTargets(SplitStep):
         self._planned_length = source_length
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
-        """Remove the targets that are as the split wrote them. Plan again if the source has shrunk by half.
+        """Remove the targets that are as the split wrote them. Raise PlanAgain if the source has shrunk by half.
 
         Warn of targets that stay because redis_protect covers them, or the application has extended their TTLs.
+        Raise Failure if the source loses many fields during the removal.
         """
         split = self._split
         reconciler = self.reconciler(context)
@@ -296,7 +299,7 @@ class CloseJournal(SplitStep):
     """End the split."""
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
-        """Wait for the replicas, and mark the split as closed."""
+        """Wait for the replicas, mark the split as closed, which erases the journal's rows, and yield that change."""
         context.keyspace.await_replicas()
         self._split.journal.enter("closed")
         yield from self._effects

@@ -56,7 +56,7 @@ class FieldState:
 
     @property
     def matches(self) -> bool:
-        """Whether the target was seen with the field's value."""
+        """Whether the target exists, and holds what the layout makes of the field's present value."""
         return self.held is not None and self.held_fingerprint == self.wanted.written
 
     @property
@@ -122,7 +122,10 @@ class FieldComparer:
     def look_up(
         self, source: Source, names: Sequence[bytes], progress: Progress
     ) -> Iterator[FieldState | Finding | Progress]:
-        """Read these fields from the source, and yield how each compares with its target."""
+        """Read these fields from the source, and yield the state of each, or a warning if it does not fit the layout.
+
+        Yield `progress` after each batch.
+        """
         for batch, fields in source.read(names):
             yield from self.compare(batch, fields)
             yield progress
@@ -130,9 +133,9 @@ class FieldComparer:
     def steady(
         self, source: Source, names: Sequence[bytes]
     ) -> Iterator[tuple[list[FieldState | Finding], list[bytes]]]:
-        """Compare fields with their targets. Yield each batch's results, and the names that changed meanwhile.
+        """Compare these fields with their targets, and yield (states and findings, changed names) for each batch.
 
-        In a dual-write deploy a field that differs is read again, and left out of the results if it has changed.
+        In a dual-write deploy a field that differs is read again. If it has changed, only its name is yielded.
         Otherwise a dual write between the two reads would show as an old field beside a new target.
         """
         for batch, fields in source.read(names):
@@ -286,9 +289,9 @@ class FieldComparer:
         return state
 
     def _mark_lost(self, states: Sequence[FieldState]) -> None:
-        """Set `lost` on the fields whose targets may have lost our write in a restart.
+        """Set `lost` on the fields whose targets may have lost our write when a server restarted from an older dump.
 
-        An older dump lacks such a target, or has it with an earlier value or TTL of ours.
+        Such a target is missing, may hold an earlier value of ours, or expires before its field.
         """
         matching = []
         for state in states:

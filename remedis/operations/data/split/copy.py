@@ -33,6 +33,7 @@ class SplitStep(Action):
         self._first_pass_done = False
 
     def effects(self) -> Sequence[Effect]:
+        """Return the changes that the plan shows for this step, as they were given to the constructor."""
         return self._effects
 
     def reconciler(self, context: ApplyContext) -> Reconciler:
@@ -43,10 +44,10 @@ class SplitStep(Action):
     def copy(
         self, context: ApplyContext, label: str = "copying", *, delete: bool = True, look_at_all: bool = False
     ) -> Iterator[Event]:
-        """Make one pass over the source, and write the targets that differ. Warn if many targets are gone.
+        """Make one pass over the source, write the targets that differ, and yield the changes and the findings.
 
-        With `delete`, also delete the targets of fields that have left the source.
-        With `look_at_all`, also read the targets of fields that the journal shows as unchanged.
+        With `delete`, also delete the targets of fields that have left the source. With `look_at_all`, also read the
+        targets of unchanged fields. If many targets are gone, warn, or with --prefer source copy them again.
         """
         if not self._split.stages.retired:
             self._split.journal.enter("copying")
@@ -107,12 +108,18 @@ class CopyFields(SplitStep):
     """Carry over every field that differs. After the cutover, no target is deleted."""
 
     def __init__(self, split: SplitRun, effects: Sequence[Effect] = (), *, is_last_step: bool = False) -> None:
-        """Plan one pass. With `is_last_step` the run ends after it, so a first copy may put off its journal merge."""
+        """Plan one pass, whose forecast changes are `effects`.
+
+        `is_last_step` says that the run ends after it, so a first copy may leave `SplitJournal.merge` to a later run.
+        """
         super().__init__(split, effects)
         self.is_last_step = is_last_step
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
-        """Make one pass that brings the targets in line with the source."""
+        """Make one pass that brings the targets in line with the source, and yield the changes and the findings.
+
+        In a dual-write split, --prefer source or an earlier rollback first makes the source the truth again.
+        """
         take_back_the_lead(self._split)
         return self.copy(
             context, delete=not self._split.stages.retired, look_at_all=self._split.comparer.lead == "source"
@@ -129,6 +136,9 @@ def takes_back_the_lead(split: SplitRun) -> bool:
 
 
 def take_back_the_lead(split: SplitRun) -> None:
-    """Record in the journal that the source is the truth again, if `takes_back_the_lead` says so."""
+    """Record in the journal that the source, not the targets, is the truth again in a dual-write split.
+
+    It does so only before the cutover, and only with --prefer source or after a rollback.
+    """
     if takes_back_the_lead(split):
         split.journal.marks.set("lead", "source")

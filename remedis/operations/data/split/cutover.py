@@ -33,7 +33,10 @@ class CutOver(SplitStep):
         self._renaming = False  # a rename has been sent, and not yet reported
 
     def effects(self) -> Sequence[Effect]:
-        """Return the pending writes and the rename, or the end of a cutover that was cut off after its rename."""
+        """Return the changes for the plan: the pending writes to the targets, and the rename of the source.
+
+        If a cutover was cut off after its rename, its completion is listed in place of the rename.
+        """
         if not self._split.stages.retired:
             return [*self._effects, self._renamed]
         if self._split.journal.about.stage == "cutting":
@@ -41,7 +44,10 @@ class CutOver(SplitStep):
         return self._effects
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
-        """Retire the source, carry over late writes, and verify. Raise Failure unless the targets can replace it."""
+        """Rename the source aside once it is quiet, carry over late writes, and verify the targets.
+
+        Raise Failure if they cannot replace the source, or if a client still reads the source of a dual-write split.
+        """
         self._split.stages.catch_up()
         verification = None
         if self._split.comparer.lead == "unproven":
@@ -117,7 +123,10 @@ class CutOver(SplitStep):
                 return verification
 
     def _rename(self, keyspace: Keyspace, watch: SourceWatch) -> bool:
-        """Rename the source aside. Return False if it has changed since it was verified."""
+        """Rename the source to its retired name and return True, or return False if `watch` shows that it changed.
+
+        The journal records the attempt first. Raise Failure if that name is taken, or the source is gone.
+        """
         self._split.require_renamable()
         self._split.journal.enter("cutting")
         self._renaming = True

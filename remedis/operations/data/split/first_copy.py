@@ -28,11 +28,11 @@ class NewFields:
         self.work = self._prepare(fields)
 
     def cells(self, indexes: range) -> list[Cell]:
-        """Return what is to be written for the fields at these indexes."""
+        """Return a Cell (place, value and expiry) for the fields at these indexes, in a layout with shared keys."""
         return [Cell(self.places[at], self.page.values[at], self.page.expiries[at] or None) for at in indexes]
 
     def leave_out(self, keys: set[bytes]) -> list[bytes]:
-        """Drop the fields that go to these keys, and return their names."""
+        """Drop the fields whose targets are in these keys, and return the names of the dropped fields."""
         stays = [key not in keys for key in self.page.keys]
         names = [name for name, is_kept in zip(self.rows.names, stays, strict=True) if not is_kept]
         self.rows = self.rows.only(stays)

@@ -64,7 +64,10 @@ class Follow(SplitStep):
         self._state = _Following()
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
-        """Follow the source and record signs of life for `status`, until stopped or `verify` hands over."""
+        """Keep the targets up to date with the source, until stopped or until `verify` hands over to the targets.
+
+        Record a heartbeat with the lag for `status`. Write nothing while `verify` tests the dual writes.
+        """
         take_back_the_lead(self._split)
         self._state = context.job.kept(_Following)
         self._state.fall_behind(time.monotonic())
@@ -116,9 +119,10 @@ class Follow(SplitStep):
             self._look_again(context)
 
     def _without_stream(self, context: ApplyContext, obstacle: NoStream) -> Iterator[Event]:
-        """Follow by scans. Raise Failure if --follow-by stream is given and this job has never had a stream.
+        """Follow by scans until a stream can be opened. `obstacle` is the reason why there is none now.
 
         Warn of the scans' lag, unless --follow-by scan is given.
+        Raise Failure instead if --follow-by stream is given, and this job has never had a stream.
         """
         if self._follow_by == "stream" and not self._state.has_streamed:
             raise Failure(f"cannot follow the stream: {obstacle}. --follow-by scan works without one.")
@@ -144,7 +148,11 @@ class Follow(SplitStep):
         return attach(primary, replica, [StreamPosition(*about.stream)] if about.stream and not about.restarted else [])
 
     def _follow_stream(self, context: ApplyContext, feed: ChangeFeed[bytes], *, resumed: bool) -> Iterator[Event]:
-        """Make a full pass unless resumed, then carry over the stream's changes until it fails or is unhealthy."""
+        """Carry the changes in `feed` over to the targets, until the stream fails or is unhealthy.
+
+        First make a full pass, unless the stream has `resumed` from its saved position.
+        Save the position in the journal, and yield the changes and the lag.
+        """
         reconciler = self.reconciler(context)
         journal = self._split.journal
         primary = context.keyspace.primary_of(self._split.key)
@@ -176,7 +184,10 @@ class Follow(SplitStep):
         journal.commit()
 
     def _carry_over(self, context: ApplyContext, names: list[bytes]) -> Iterator[Event]:
-        """Bring the targets of these fields in line with the source."""
+        """Bring the targets of these fields in line with the source, and yield the changes and any new findings.
+
+        In a cluster, first wait for the source's replicas, so that no value is copied which a failover could undo.
+        """
         if context.keyspace.is_cluster:  # else a target could keep a value that a failover takes from its field
             self._split.confirm_replicas(of=self._split.key)
         progress = Progress(f"following, lag {format_duration(self._state.lag)}", 0, None, "fields")
@@ -243,6 +254,6 @@ class Follow(SplitStep):
 
 
 def _has_moved(keyspace: ReadOnlyKeyspace, key: bytes, primary: ReadOnlyServer) -> bool:
-    """Return whether a key's slot is on another primary by now."""
+    """Return whether `key` is now served by another server than `primary`, as after its slot has moved."""
     keyspace.call("EXISTS", key)  # which follows the key if its slot has moved
     return keyspace.primary_of(key) != primary

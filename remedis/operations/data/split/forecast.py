@@ -42,7 +42,11 @@ class Forecast:
         self._model = Model(release.engine == "valkey", release.version)
 
     def run(self) -> Iterator[Event]:
-        """Count what a copy would write, and yield the conflicts. Raise Failure if it would delete too many targets."""
+        """Compare the source with its targets, and count in `counts` what a copy would create, update and delete.
+
+        Yield progress, and warnings of conflicts, of fields that do not fit the layout, and of many missing targets.
+        Raise Failure if the copy would delete too many targets.
+        """
         with closing(sqlite3.connect("")) as keys:
             keys.execute("CREATE TABLE seen (key BLOB PRIMARY KEY) WITHOUT ROWID")
             for state in self._comparer.compare_all(self._source, "planning"):
@@ -135,7 +139,10 @@ class Forecast:
 
 
 def _describe(cell: Cell) -> str:
-    """Describe a target by its field names alone, since the values are the users' data."""
+    """Return a target's description for the table of samples: its field names, or "a string".
+
+    The values are left out, since they are the users' data.
+    """
     if isinstance(cell.content, dict):
         names = list(map(show, cell.content))
         return "fields " + ", ".join(names if len(names) <= 6 else [*names[:6], "..."])

@@ -45,8 +45,9 @@ class _Comparison:
         return len(self.suspects) + self.others
 
     def add(self, compared: FieldState | Finding) -> None:
-        """Count a field as equal, or record it as a difference. A Finding, for a field that does not fit, is one.
+        """Count one compared field as equal to its target, or record it as a difference.
 
+        A Finding stands for a field that does not fit the layout, and is a difference.
         A field that is equal now is taken off the differences that an earlier look has recorded.
         """
         if isinstance(compared, Finding):
@@ -64,9 +65,10 @@ class _Comparison:
 
 
 def plan_handover(split: SplitRun, quiet_for: float) -> Actions:
-    """Compare all fields, and yield the hand-over step only if none differs and a dual write has been seen.
+    """Compare all fields, and yield the step that makes the targets the truth if none differs.
 
-    Otherwise report why not, and record that in the journal.
+    That also needs a dual write to have been seen. Otherwise report why not, and record that in the journal.
+    `quiet_for` is the seconds for which that step first watches the dual writes, with `follow` paused.
     """
     marks = split.journal.marks
     found = yield from _compare(split)
@@ -98,6 +100,7 @@ class HandOver(Action):
         self._effects = effects
 
     def effects(self) -> Sequence[Effect]:
+        """Return the counts of verified fields that the plan has found. The step changes no key."""
         return self._effects
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
@@ -141,7 +144,10 @@ def _trial(split: SplitRun, quiet_for: float) -> Generator[Event, None, _Compari
 
 
 def _watch_without_follow(split: SplitRun, quiet_for: float, found: _Comparison) -> Iterator[Event]:
-    """Wait for `quiet_for` seconds, then compare all fields into `found`."""
+    """Wait for `quiet_for` seconds, then compare all fields with their targets and store the outcome in `found`.
+
+    Yield pauses and progress. The caller keeps `follow` paused meanwhile.
+    """
     until = time.monotonic() + quiet_for
     yield Pause(0, "")
     while (left := until - time.monotonic()) > 0:
@@ -192,7 +198,7 @@ def _report(found: _Comparison, outcome: str) -> Iterator[Event]:
 
 
 def _tally(found: _Comparison) -> Tally:
-    """Return the counts of a comparison."""
+    """Return a Tally of the fields that are equal to their targets ("verified", "current") and of the differences."""
     return Tally(verified=found.equal, current=found.equal, differences=found.differences)
 
 

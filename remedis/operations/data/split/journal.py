@@ -83,7 +83,10 @@ class SplitJournal:
     """The SQLite file of one split. It is a hint: what counts as verified is read from the servers."""
 
     def __init__(self, database: sqlite3.Connection, marks: Marks | None = None) -> None:
-        """Load the split's stored state, if any. Give `marks` when `database` is only a copy of the file."""
+        """Load the split's stored state, if any.
+
+        If `database` is only a copy of the journal's file, `marks` are the real file's, which other runs share.
+        """
         self._database = database
         self.marks = marks or Marks(database)
         stored = database.execute("SELECT about FROM split").fetchone()
@@ -122,7 +125,10 @@ class SplitJournal:
         return int(self._database.execute("SELECT coalesce(max(id), 0) FROM fields").fetchone()[0])
 
     def sources(self, fields: Sequence[bytes]) -> Iterator[tuple[bytes, int, int | None, int | None, int]]:
-        """Return each field's name, id, fingerprint, expiry and status: enough to skip one that has not changed."""
+        """Yield (name, row id, value's fingerprint, expiry, status) for those of these fields that the journal has.
+
+        That is enough to skip a field that has not changed.
+        """
         return self._where_in("SELECT field, id, source, expires_at, status FROM fields WHERE field", fields)
 
     def rows(self, fields: Sequence[bytes]) -> dict[bytes, Row]:
@@ -135,7 +141,7 @@ class SplitJournal:
         return [name for (name,) in self._where_in("SELECT field FROM fields WHERE id", ids)]
 
     def sample(self, count: int) -> list[bytes]:
-        """Return about this many fields, from all over the journal."""
+        """Return the names of about `count` fields, evenly spread over the journal."""
         last = self.last_id
         return self.fields_with(range(1, last + 1, 1 + last // count))
 
@@ -150,7 +156,7 @@ class SplitJournal:
         self._database.commit()
 
     def intend(self, rows: FreshRows) -> None:
-        """Record fields whose targets are about to be created."""
+        """Commit these new fields as unconfirmed, before their targets are created. `confirm` follows the write."""
         self._database.execute("INSERT INTO pages VALUES (?, ?, 0)", rows.packed())
         self.commit()
 
@@ -197,11 +203,11 @@ class SplitJournal:
         self.commit()
 
     def owned(self, keys: Sequence[bytes]) -> set[bytes]:
-        """Return those of these shared hashes that did not exist until we made them."""
+        """Return those of these target keys, each shared by several fields, that the split has recorded as its own."""
         return {key for (key,) in self._where_in("SELECT key FROM owned WHERE key", keys)}
 
     def own(self, keys: Iterable[bytes]) -> None:
-        """Note that the split has created these keys."""
+        """Record these shared target keys as the split's own, without committing."""
         self._database.executemany("INSERT OR IGNORE INTO owned VALUES (?)", zip(keys))
 
     def earlier(self, keys: Sequence[bytes]) -> set[bytes]:
@@ -248,9 +254,9 @@ class SeenRows:
 
 
 def _identify_by_servers(database: sqlite3.Connection) -> None:
-    """Migrate a journal to version 2.
+    """Migrate a journal to version 2, which knows its keyspace by the identity of the servers alone.
 
-    Version 1 knew a keyspace by its names in an inventory too, and forgot which targets it had rewritten.
+    Version 1 forgot which targets it had rewritten, so each of ours gets an unknown previous value.
     """
     database.execute("UPDATE fields SET previous = ? WHERE status = ?", (UNKNOWN, Status.OURS))
     for (stored,) in database.execute("SELECT about FROM split").fetchall():
@@ -260,7 +266,7 @@ def _identify_by_servers(database: sqlite3.Connection) -> None:
 
 
 def _keep_fresh_rows_by_pages(database: sqlite3.Connection) -> None:
-    """Migrate a journal to version 5.
+    """Migrate a journal to version 5: move the rows of the table `fresh` into `fields`, and add the table `pages`.
 
     Up to version 4 each new field had a row in `fresh`, and those up to the row `confirmed` were on the server.
     """
@@ -329,7 +335,7 @@ class JournalFile:
 
 
 def other_splits(context: PlanContext, source: bytes) -> Iterator[SplitState]:
-    """Yield the splits of other keys on this keyspace, the finished ones too."""
+    """Yield the journal's state for each split on this keyspace of another key than `source`, finished or not."""
     state = context.run.state
     identity = context.identity()
     for path in sorted(state.folder.glob("split/*.sqlite")):

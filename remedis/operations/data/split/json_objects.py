@@ -55,7 +55,7 @@ class _Shape:
     """Reads the objects that have these members in this order, each with one match."""
 
     def __init__(self, names: Sequence[bytes]) -> None:
-        """Compile the pattern that reads an object with these names, and the format that spells it."""
+        """Compile the regex that reads a JSON object with these member names, and the format for its `spelling`."""
         members = (b'"%b": ?+%b' % (re.escape(name), _VALUE) for name in names)
         self._match = re.compile(rb"\{%b\}" % b", ?+".join(members)).fullmatch
         self._has_plain_names = all(re.fullmatch(_TEXT, name) for name in names)
@@ -65,7 +65,10 @@ class _Shape:
         self._in_order = itemgetter(*sorted(range(len(names)), key=lambda index: names[index] + b"\xfe"))
 
     def read(self, values: Sequence[bytes]) -> Hashes | None:
-        """Return the values as hashes, or None unless each is a simple object of this shape."""
+        """Return these JSON objects as hashes, or None if the regex cannot read one of them.
+
+        It reads only ASCII without escapes or nested objects, with exactly this shape's members in their order.
+        """
         if not (self._has_plain_names and all(map(bytes.isascii, values))):
             return None
         rows = list(map(re.Match.groups, filter(None, map(self._match, values))))

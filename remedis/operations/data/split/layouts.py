@@ -98,7 +98,10 @@ class Layout:
             return None
 
     def content(self, value: bytes) -> Content:
-        """Return what a field's target is to hold: the members of its JSON object, or else the value itself."""
+        """Return what a field's target is to hold: the members of the JSON object in the json layout, or else `value`.
+
+        Raise LayoutMismatch if the json layout cannot make a hash of the value.
+        """
         return members_of(value) if self.kind == "json" else value
 
 
@@ -109,7 +112,7 @@ def fingerprint(content: Content) -> int:
 
 
 def fingerprints(values: Iterable[bytes]) -> list[int]:
-    """Return the `fingerprint` of each value, in half the time."""
+    """Return the `fingerprint` of each value. It takes half the time of calling that function for each."""
     digests = []
     for value in values:
         hasher = _BLANK_HASHER.copy()

@@ -41,7 +41,11 @@ class DeletionLimit:
         self._approval = context.job.kept(_Approval, approved)
 
     def begin_pass(self, source: Source) -> None:
-        """Note the source's greatest length. Raise Failure if the source is gone and the journal still has fields."""
+        """Note the source's length in the journal's state if it is the greatest yet. Deletions are judged against it.
+
+        --prefer source resets it to the present length, once.
+        Raise Failure if the source is gone and the journal still has fields.
+        """
         about, approval = self._journal.about, self._approval
         if approval.unused and not approval.measured:
             about.most_fields = source.length

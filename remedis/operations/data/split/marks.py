@@ -63,7 +63,10 @@ class Marks:
 
     @property
     def lead(self) -> Lead:
-        """Which side is the truth now. It is the source until a hand-over begins."""
+        """Which side is the truth in a dual-write split: "source" at first, and "targets" after the hand-over.
+
+        It is "unproven" if `verify` found the two equal, but had seen no dual write.
+        """
         lead: Lead = self.get("lead") or "source"
         return lead
 
@@ -88,7 +91,7 @@ class Marks:
             self._beat_at = time.monotonic()
 
     def get(self, name: str) -> Any:
-        """Return a mark's assumed value, or else its stored one, or None."""
+        """Return the value of the mark `name`: the one given to `assume`, or else the stored one, or else None."""
         if name in self._assumed:
             return self._assumed[name]
         row = self._database.execute("SELECT value FROM marks WHERE name = ?", [name]).fetchone()

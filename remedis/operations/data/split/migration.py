@@ -33,7 +33,10 @@ class SplitRun:
         *,
         allow_stall: bool,
     ) -> None:
-        """Set up the run's parts. With `prefer` as "source", one pass may delete many targets."""
+        """Make the comparer, the stages, the limit on deletions and the approval that this run's steps share.
+
+        `prefer` is the value of --prefer. With "source", one pass may delete many targets.
+        """
         self.keyspace = context.keyspace
         self.layout = layout
         self.journal = journal
@@ -65,7 +68,11 @@ class SplitRun:
         return verification
 
     def would_write(self, state: FieldState) -> bool:
-        """Return whether a pass writes this field's target, given its verdict, the side that leads, and --prefer."""
+        """Return whether a pass writes this field's target.
+
+        It does if only the field has changed, though after a hand-over only for a new TTL. --prefer source lifts that
+        limit, and adds the conflicts and the targets lost in a restart, except in someone else's keys.
+        """
         if state.verdict is Verdict.WRITE:
             # Once the targets lead, the application may have put the old value back. A TTL alone is safe to carry.
             return self.comparer.lead != "targets" or state.matches or self.prefer == "source"

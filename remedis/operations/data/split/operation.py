@@ -113,7 +113,11 @@ class Split(DatabaseOperation[Action]):
         return super().lock_name() and f"split:{fingerprint(self.key) % 2**32:08x}"
 
     def plan(self, context: PlanContext) -> Actions:
-        """Yield the phase's steps, the status, or advice. Raise Failure if the phase would change a protected key."""
+        """Open the split's journal, and yield the steps of --phase, or the status report.
+
+        If no split has begun, `status` or a check without --into and --layout yields a suggested layout instead.
+        Raise Failure if the phase is out of order, or would change a protected key.
+        """
         reports = self.behaviour.impact is Impact.REPORTS
         if context.protects(self.key) and not reports:
             raise Failure(f"redis_protect covers {show(self.key)}, so it is not split")
@@ -159,7 +163,11 @@ class Split(DatabaseOperation[Action]):
         return journal if journal.about.stage == "closed" else journal.empty_copy()
 
     def _plan_split(self, split: SplitRun, context: PlanContext) -> Actions:
-        """Raise Failure unless the phase may run now, then yield its warnings and its steps."""
+        """Yield the chosen phase's steps, after warnings such as that old code has created the source again.
+
+        Raise Failure if the phase is out of order.
+        With --prefer source, also raise it if the source has lost many fields since an approved plan.
+        """
         stages = split.stages
         stages.require_order(self.phase)
         if self._has_just_handed_over(split, context):
@@ -186,16 +194,17 @@ class Split(DatabaseOperation[Action]):
         yield from split.comparer.values.findings(show(self.key))
 
     def _has_just_handed_over(self, split: SplitRun, context: PlanContext) -> bool:
-        """Return whether `verify` has handed over while this `follow` ran.
+        """Return whether this is a `follow` that is planned again after `verify` has handed over to the targets.
 
-        After a failover the runner plans again, even if `follow` has come to its end.
+        It then has nothing left to do. After a failover the runner plans again, even if `follow` has come to its end.
         """
         split.comparer.read_lead()
         return self.phase == "follow" and split.comparer.lead == "targets" and context.job.plans > 1
 
     def _require_right_lead(self, split: SplitRun) -> None:
-        """Raise Failure for a copy after the hand-over without --prefer source, or a cutover while the source leads.
+        """Raise Failure if the phase does not fit the side that is the truth in a dual-write split.
 
+        That is a copy or a follow after the hand-over without --prefer source, or a cutover before `verify` has passed.
         If this copy will make the source the truth again, the rest of the plan assumes that it has.
         """
         if self._copies and split.comparer.lead == "targets" and self.prefer != "source":
@@ -209,7 +218,7 @@ class Split(DatabaseOperation[Action]):
             split.journal.marks.assume("lead", "source")
 
     def _asks_for_advice(self, context: PlanContext) -> bool:
-        """Return whether the run is to say what comes next: `status`, or a check of a copy."""
+        """Return whether this run may suggest a layout: it is `status`, or a --check of `copy` or `follow`."""
         return self.phase == "status" or (self._copies and context.run.check)
 
     def _advise(self, context: PlanContext) -> Iterator[Event]:
@@ -249,10 +258,14 @@ class Split(DatabaseOperation[Action]):
         return cast(CollectionType, kind)
 
     def apply(self, work: Action, context: ApplyContext) -> Iterator[Event]:
+        """Run one step of the split, and return its events."""
         return work.run(context)
 
     def summarise(self, counts: Mapping[str, int], check: bool) -> str:
-        """Return what the phase wrote or is ready for, what it left, and its conflicts, misfits and lost targets."""
+        """Return the result's message: the targets written or left alone, and the fields that could not be copied.
+
+        With --carry-back it gives the fields carried back. A check of cutover, rollback or cleanup says "ready".
+        """
         if self.carry_back:
             return (
                 f"{'would carry' if check else 'the source is in place; carried'} back "
@@ -327,7 +340,10 @@ class Split(DatabaseOperation[Action]):
         return Layout(kind, self.key, head, tail, separator, buckets, retired, source_type, context.protected)
 
     def _plan_phase(self, split: SplitRun, context: PlanContext) -> Actions:
-        """Yield the steps of the chosen phase, and after a real run its counts."""
+        """Yield the steps of the chosen phase, or for `verify` its comparison.
+
+        After the steps of a real run, yield the counts of fields, conflicts, misfits and lost targets.
+        """
         if self.phase == "verify":
             if context.may_read_keys:
                 before_handover = split.comparer.lead in ("source", "unproven")
@@ -357,10 +373,10 @@ class Split(DatabaseOperation[Action]):
                 yield Tally(lost=problems["lost"])
 
     def _pending_writes(self, split: SplitRun, context: PlanContext) -> Generator[Event, None, list[Effect]]:
-        """Forecast a copy by one pass over the source, and return its effects. Yield the progress and the tables.
+        """Forecast a copy by one pass over the source, and return the changes and counts that the plan is to show.
 
-        Raise Failure if memory is short, or the cutover is not ready.
-        A real run skips all that and returns no effects, unless it is a copy or a follow and a server has a maxmemory.
+        Yield findings and tables. Raise Failure if memory is short, or the cutover is not ready.
+        A real run makes no forecast and returns [], unless it is a copy or a follow and a server has a maxmemory.
         """
         pattern = show(split.layout.pattern)
         if self.phase == "cutover" and not split.stages.retired:
@@ -398,7 +414,7 @@ def _verify(split: SplitRun) -> Iterator[Event]:
 
 
 def _many_left_behind(split: SplitRun) -> Iterator[Finding]:
-    """Yield a critical finding if many fields of the last pass were conflicts or misfits."""
+    """Yield a critical finding if the last pass could not copy many fields, for conflicts or for an unfit layout."""
     problems = split.comparer.problems
     if left := problems["misfits"] + (0 if split.prefer == "target" else problems["conflicts"]):
         length = split.keyspace.call(LENGTH_COMMANDS[split.layout.type], split.stages.source_key)

@@ -130,7 +130,10 @@ class Reconciler:
             yield from self._reconcile(source, departed, progress, delete=True)
 
     def would_write(self, state: FieldState) -> bool:
-        """Return whether a field's target is to be written. In a pass with `copy_gone`, a missing target is too."""
+        """Return whether this field's target is to be written, by `SplitRun.would_write`.
+
+        In a pass that was run with `copy_gone`, a target that was copied and is gone now is written too.
+        """
         return self._split.would_write(state) or (self._copy_gone and state.is_gone)
 
     def write(self, states: Sequence[FieldState], progress: Progress) -> Iterator[Event]:
@@ -169,7 +172,7 @@ class Reconciler:
             yield progress
 
     def count_unanswered(self, states: Sequence[FieldState]) -> Iterator[Event]:
-        """Yield the effects of those writes whose reply was lost, and which the targets show to have happened."""
+        """Yield the changes and counts for our writes whose reply was lost, if these states show that they happened."""
         done: dict[str, list[bytes]] = {}
         for state in states:
             action, written = self._unanswered.pop(state.name, ("", None))
@@ -181,7 +184,7 @@ class Reconciler:
     def _confirm_earlier_writes(self) -> None:
         """Wait for the replicas, since a write that was cut off may be on the primary alone.
 
-        Once the journal counts it as made, the old value that a failover brings back would pass for the application's.
+        If the journal counted it as made, an old value that a failover brings back would look like the application's.
         """
         self._keyspace.await_replicas()
 
@@ -200,7 +203,10 @@ class Reconciler:
         return changed
 
     def _delete_orphans(self, source: Source, progress: Progress) -> Iterator[Event]:
-        """Delete the targets that have no field in the source, within the limit on deletions."""
+        """Delete the targets whose fields are in neither the source nor the journal, where `removable_orphans` allows.
+
+        Raise Failure if that would delete too many.
+        """
         if orphans := (yield from removable_orphans(self._split, source)):
             self.limit.require(source, len(orphans), self.limit.require_intact(source))
             yield from self._reconcile(source, orphans, progress, delete=True)
@@ -255,9 +261,10 @@ class Reconciler:
             yield progress
 
     def _notice_old_code(self, source: Source, writes: Sequence[FieldState]) -> Iterator[Event]:
-        """Make the source the truth again if these fields are still ahead of their targets after a short wait.
+        """Record the source as the truth again if a field in `writes` still differs from its target a second later.
 
-        Old code has then written them, so the reads cannot have moved. It acts only while the lead is "unproven".
+        Old code has then written it, so the reads cannot have moved to the targets.
+        It acts only while the lead is "unproven": `verify` has found no difference, but has seen no dual write.
         """
         ahead = {state.name: state.wanted for state in writes if state.action != "created" and not state.matches}
         if self.comparer.lead != "unproven" or not ahead:
@@ -378,9 +385,10 @@ class Reconciler:
             yield waiting
 
     def _create(self, new: NewFields, deferred: list[bytes], progress: Progress) -> Iterator[Event]:
-        """Create the targets of a page of new fields. Append to `deferred` the fields whose targets exist already.
+        """Create the targets of a page of new fields, and warn of each field that does not fit the layout.
 
-        Those are compared later, since the scan may have given a field twice, and its target may be ours.
+        Append to `deferred` the fields whose targets exist already. Those are compared later, since the scan may
+        have given a field twice, and its target may be ours.
         """
         deque(new.work, maxlen=0)
         yield from (self.comparer.misfit(name, misfit) for name, misfit in new.misfits)
@@ -390,9 +398,10 @@ class Reconciler:
             yield from self._create_free(new, deferred, replace(progress, safe=False))
 
     def _create_free(self, new: NewFields, failed_so_far: list[bytes], progress: Progress) -> Iterator[Event]:
-        """Create the targets that were seen to be absent. Fields whose target exists by now go to `failed_so_far`.
+        """Record the new fields in the journal, and create their targets, which were just seen to be absent.
 
-        Yield `progress` and the changes. Raise Failure if memory is short, or a value would stall a server.
+        Append to `failed_so_far` the fields whose targets exist by now. Yield `progress` and the changes.
+        Raise Failure if memory is short, or a value would stall a server.
         """
         keys = new.page.keys
         rows = new.rows

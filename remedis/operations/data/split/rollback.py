@@ -46,7 +46,10 @@ class RollBack(SplitStep):
         return [*self._going_back(), carried, Tally(carried_back=self._to_carry_back)]
 
     def _going_back(self) -> list[Effect]:
-        """Return the rollback's effect for the report, or none if the split is rolled back already."""
+        """Return the change for the report: the source gets its name back, or else the split becomes rolled back.
+
+        The list is empty if the split is rolled back already.
+        """
         if self._split.stages.retired:
             return [Change(show(self._key), f"retired as {show(self._retired)}", "the source")]
         if self._journal.about.stage != "rolled-back":
@@ -86,9 +89,10 @@ class RollBack(SplitStep):
             yield Summary("the split is rolled back, but the source is gone")
 
     def _note_dual_writes(self, source: Source) -> Iterator[Progress]:
-        """Record the source's changes since the hand-over, so that old code's later writes can be told from them.
+        """Write the source's changes since the hand-over into the journal, and yield progress.
 
-        Where only the field has changed, either side may be the newer, so it is recorded as a conflict.
+        Old code's later writes can then be told from them. Where only the field has changed, either side may be the
+        newer, so it is recorded as a conflict.
         """
         rows: dict[bytes, Row | None] = {}
         for state in self._comparer.compare_all(source, "looking at the source"):
@@ -113,7 +117,7 @@ class RollBack(SplitStep):
             )
 
     def _changed_ttls(self) -> Iterator[Finding | Progress]:
-        """Yield one warning if the application has given targets TTLs that their fields in the source lack."""
+        """Yield progress, and one warning if the application has changed targets' TTLs, which the source lacks."""
         changed = 0
         example = b""
         for names in SeenRows(self._journal).unseen():

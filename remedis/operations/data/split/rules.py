@@ -82,8 +82,8 @@ def judge(row: Row | None, wanted: Row, target: int | None) -> Verdict:
 def while_source_leads(verdict: Verdict, row: Row | None, wanted: Row, target: int | None, *, copied: bool) -> Verdict:
     """Return `judge`'s verdict, adjusted for a dual-write deploy in which the application still reads the source.
 
-    A target that differs is overwritten whoever wrote it, unless it is older than the copy, which is a conflict.
-    `target` is its fingerprint. `copied` says that a pass has ended, and the target's key is not older than the split.
+    A target that differs is overwritten whoever wrote it, unless it predates the copy, which is a conflict. The other
+    arguments are `judge`'s. `copied` says that a pass has ended, and the target's key is not older than the split.
     """
     if target == wanted.written:
         return verdict if verdict in (Verdict.CURRENT, Verdict.WRITE) else Verdict.AGREED

@@ -82,7 +82,7 @@ class Source:
             yield [name for name, _ in items], self._with_expiries([item for item in items if item[1] is not None])
 
     def _with_expiries(self, items: Sequence[Any]) -> Fields:
-        """Return each field's value and expiry: its own or the key's, whichever comes first."""
+        """Return (name, value) pairs as {name: (value, expiry)}, with the earlier of the field's and key's expiry."""
         if not self._field_ttls:
             return {name: (value, self.expires_at) for name, value in items}
         replies = self._keyspace.pipeline(field_expiries(self.key, [name for name, _ in items]))
@@ -108,9 +108,13 @@ class SourceWatch:
         return self._transaction.commit([], watch_again=[self._key]) is None
 
     def rename_unless_changed(self, new_name: bytes) -> int | None:
-        """Rename the source. Return the reply to RENAMENX, or None if the key has changed and it did not run."""
+        """Rename the source to `new_name` in a transaction, unless it has changed since the last call of `changed`.
+
+        Return 1 if it is renamed, 0 if that name is taken, and None if the source has changed.
+        """
         replies = self._transaction.commit([("RENAMENX", self._key, new_name)], watch_again=[self._key])
         return None if replies is None else int(replies[0])
 
     def close(self) -> None:
+        """Close the connection, which ends the WATCH."""
         self._server.close()

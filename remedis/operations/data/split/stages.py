@@ -83,4 +83,5 @@ class Stages:
         return bool(abs(retired - copied) <= abs(self._keyspace.call(self._length, self._key) - copied))
 
     def _exists(self, key: bytes) -> bool:
+        """Ask the server whether the key exists."""
         return bool(self._keyspace.call("EXISTS", key))

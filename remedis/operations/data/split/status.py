@@ -71,7 +71,10 @@ def _stage(split: SplitRun) -> str:
 
 
 def _next_step(split: SplitRun, usage: SourceUsage | None) -> NextStep:
-    """Return what the operator is to do next, by the stage and by who still uses the source."""
+    """Return the advice on what the operator is to do next, and the phase to run for it.
+
+    It goes by the split's stage, and by `usage`: the source's recent reads and writes, if they are known.
+    """
     about, marks = split.journal.about, split.journal.marks
     if step := _BY_STAGE.get(about.stage):
         return step

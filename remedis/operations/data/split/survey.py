@@ -35,7 +35,10 @@ def note_earlier_keys(split: SplitRun) -> Iterator[Progress]:
 
 
 def unknown_fields(split: SplitRun) -> Iterator[list[bytes]]:
-    """Yield, a page at a time, the fields that have a target and are not in the journal."""
+    """Scan the keys that match --into, and yield in pages the fields that have a target but no journal row.
+
+    Keys that are older than the split are left out. A page may be empty.
+    """
     for keys in _matching_keys(split):
         earlier = split.journal.earlier(keys)
         for places in _places(split, [key for key in keys if key not in earlier]):

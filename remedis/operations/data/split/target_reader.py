@@ -141,14 +141,20 @@ class TargetReader:
         return sizes
 
     def _lengths(self, commands: Sequence[Command]) -> list[int]:
-        """Return the replies to length commands: 0 for a wrong type, and an assumed size if they are forbidden."""
+        """Send length commands such as STRLEN, and return the lengths.
+
+        A key of another type gives 0. If the command is forbidden, each gives an assumed size.
+        """
         replies = self._ask(commands)
         if replies is None:
             return [_ASSUMED_SIZE] * len(commands)
         return [reply if isinstance(reply, int) else 0 for reply in replies]
 
     def _ask(self, commands: Sequence[Command]) -> list[Any] | None:
-        """Return the replies to one quick command on many keys. None where the server or the ACL forbids it."""
+        """Send these commands, all of one name, in batches, and return their replies. WRONGTYPE counts as a reply.
+
+        Return None if the server or the ACL forbids that command. It is then not tried again.
+        """
         if commands and commands[0][0] in self._forbidden:
             return None
         replies = []

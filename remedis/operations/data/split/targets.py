@@ -44,7 +44,7 @@ class TargetWriter:
         self.key_expires_at: int | None = None  # the source's own TTL, which shared hashes get as a whole
 
     def create(self, cells: Sequence[Cell]) -> list[bool]:
-        """Add each cell to its shared key unless it is there, and return for each whether it was added."""
+        """Add each cell as a field of its shared key unless that field exists. Return for each whether it was added."""
         if any(cell.expires_at for cell in cells):
             return self.replace([Replacement(cell, None, True) for cell in cells])
         kind = self._layout.type

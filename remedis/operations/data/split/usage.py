@@ -27,8 +27,9 @@ class SourceUsage(NamedTuple):
 
 
 def look_at_usage(context: PlanContext, key: bytes) -> Generator[Event, None, SourceUsage | None]:
-    """Count the source's reads and writes, on the replicas too. Return None if MONITOR or CLIENT LIST is denied.
+    """Watch the traffic for a second with MONITOR, and return the numbers of reads and writes of `key`.
 
+    Reads on its replicas count too. Return None if MONITOR or CLIENT LIST is denied.
     Yield progress, and a warning for each replica that cannot be reached.
     """
     keyspace = context.keyspace

@@ -36,9 +36,9 @@ class Verification:
         self._differences: list[Finding] = []
 
     def run(self, *, departed: bool = True) -> Iterator[Progress]:
-        """Compare every field with its target.
+        """Compare every field with its target, add the outcome to `counts`, and yield progress.
 
-        Without `departed`, targets whose fields have left the source are not looked at.
+        With `departed`, also look at the targets of fields that have left the source.
         """
         page: list[FieldState] = []
         for state in self._comparer.compare_all(self.source, "verifying", departed=departed):
@@ -61,9 +61,10 @@ class Verification:
         return not self._accept_gone and many_are_gone(self.counts["deleted_targets"], total)
 
     def findings(self, severity: Severity = "critical") -> Iterator[Finding]:
-        """Yield the first differences at this severity, and one for gone targets: a warning unless they are many.
+        """Yield the first differences at `severity`, and one finding each for missing and for early-expiring targets.
 
-        Targets that expire before their fields are only a warning, since the application may want that.
+        Missing targets are only a warning unless they are many. Targets that expire before their fields always are,
+        since the application may want that.
         """
         for finding in self._differences:
             yield Finding(finding.code, severity, finding.subject, finding.message)
@@ -95,7 +96,7 @@ class Verification:
     def _count(self, state: FieldState) -> None:
         """Count a field as different, as verified, or as one whose target is gone or changed by the application.
 
-        For the first ones, also keep the finding of a difference, or the name of a field whose target is gone.
+        Also keep the findings of the first 1,000 differences, and the names of the first 1,000 fields without a target.
         """
         unclear = self._comparer.lead == "targets" and state.verdict is Verdict.WRITE and not state.matches
         if state.lost or state.verdict is Verdict.CONFLICT or unclear:
@@ -129,5 +130,5 @@ def gone_finding(source: Source, gone: int, severity: Severity) -> Finding:
 
 
 def gone_failure(source: Source, gone: int) -> Failure:
-    """Return the error that keeps the source in place, since many of its targets are gone."""
+    """Return the error that keeps the source in place, since too many of its targets are gone. `gone` is how many."""
     return Failure(f"{show(source.key)} stays in place, because {gone:,} of its targets are gone. {_WAYS_ON}.")

@@ -67,7 +67,11 @@ def recall(state: State, origin: Path | ReadOnlyKeyspace, within: float | None) 
 
 
 def remember(state: State, origin: Path | ReadOnlyKeyspace, total: int, sizes: Sizes) -> None:
-    """Store a report's sizes, so that later reports can show growth."""
+    """Store a report in the state folder, so that later reports can show growth.
+
+    `origin` is a dump file, or one shard. `total` is the bytes of all its keys.
+    `sizes` has the bytes of each big key, family and owner.
+    """
     with state.database("bigkeys", _MIGRATIONS) as database, database:
         source = str(origin) if isinstance(origin, Path) else claim_record_id(database, *_identity(origin))
         add_report(database, source, EarlierReport(time.time(), total, sizes))
@@ -122,9 +126,10 @@ _MIGRATIONS: list[Migration] = [_SCHEMA, partial(index_addresses, query="SELECT 
 
 
 def _identity(shard: ReadOnlyKeyspace) -> tuple[KeyspaceIdentity, ReadOnlyKeyspace | None]:
-    """Return the identity under which a shard's reports are kept, and the shard itself unless it is in a cluster.
+    """Return the two arguments by which a shard's stored reports are looked up: an identity, and a keyspace.
 
-    The shards of a cluster share its identity, so each goes by that of its primary.
+    Outside a cluster they are the shard's identity and the shard. The shards of a cluster share one identity,
+    so there they are the identity of the shard's primary, and None.
     """
     if shard.is_cluster:
         return KeyspaceIdentity.of_server(shard.primaries[0]), None

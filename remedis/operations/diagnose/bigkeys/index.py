@@ -59,7 +59,7 @@ class BigKeyIndex:
             self._database.executemany(f"REPLACE INTO big VALUES ({','.join('?' * len(BigKey._fields))})", keys)
 
     def count(self, least: int, host: str | None = None) -> int:
-        """Return how many keys have at least this size, on one host or on all."""
+        """Return how many stored keys take at least `least` bytes, on one host or on all."""
         query = "SELECT count(*) FROM big WHERE size >= ? AND host = coalesce(?, host)"
         return int(self._database.execute(query, (least, host)).fetchone()[0])
 

@@ -79,7 +79,11 @@ class LiveScan:
         self._unread = 0  # big keys that were not read, to keep their idle times
 
     def run(self, filters: KeyFilters, covers: Callable[[int], bool]) -> Iterator[Event]:
-        """Scan the covered databases into `families` and the index, and yield progress and findings."""
+        """Size each key that passes the filters, add it to `families`, and add the big ones to the index.
+
+        Only the databases whose number `covers` accepts are scanned.
+        Yield the progress, and a note if some sizes are only estimates.
+        """
         stats = {db: fields for db, fields in self._connect(0).databases().items() if covers(db)}
         match = covering_glob(filters.match or [b"*"])
         passing_names = filters.name_filter()
@@ -109,10 +113,10 @@ class LiveScan:
             yield Finding("no-touch-missing", "info", self._host.name, message)
 
     def _sizer(self, server: ReadOnlyServer) -> Generator[Event, None, KeySizer]:
-        """Return the sizer for a server. Without MEMORY USAGE it must read each key, which may reset idle times.
+        """Return the KeySizer for a server, after making sure that sizing its keys does no harm to their idle times.
 
-        Where such reads are not allowed, raise Failure in a check or under an LRU or LFU policy.
-        Otherwise yield a finding, and allow them for the rest of the scan.
+        Without MEMORY USAGE each key must be read. If `_may_read_all` forbids that, raise Failure in a check or
+        under an LRU or LFU policy. Under any other policy, yield a note and allow reads for the rest of the scan.
         """
         if not self._may_read_all(server) and not has_memory_usage(server):
             cause = "there is neither MEMORY USAGE nor CLIENT NO-TOUCH, so sizing the keys resets their idle time"
@@ -143,7 +147,10 @@ class LiveScan:
         return self._context.session.connect(self._host.endpoint, db, as_replica_reader=in_cluster)
 
     def _count(self, server: ReadOnlyServer, page: _SizedKeys) -> Iterator[Event]:
-        """Add a page of keys to the families, and measure closely those that may be big."""
+        """Add a page of keys to the families, measure closely those that may be big, and index those that are.
+
+        Yield the progress of the measuring.
+        """
         self.families.add(*page)
         # Below this, a key has too few elements for the sample to have missed any.
         least = min(self._floor, max(self._floor // _DOUBT, SAMPLES[-1] * 24))

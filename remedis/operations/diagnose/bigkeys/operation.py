@@ -99,10 +99,11 @@ class Bigkeys(Operation[Download], KeyFilters):
         return self.db in (None, "all", db)
 
     def output_layout(self, check: bool) -> Layout:
+        """Return OVERVIEW: each host shows only a failure, and the run ends with one report on all hosts."""
         return Layout.OVERVIEW
 
     def prepare(self, run: Run, hosts: Sequence[Host]) -> None:
-        """Read the owners' file, and check where the reports are to go."""
+        """Read --owners, and refuse a bad --csv, --html or --notify before any scan. Prepare the state folder too."""
         run.opened(open_owners, self.owners)
         check_destination("--csv", self.csv)
         check_destination("--html", self.html)
@@ -188,10 +189,10 @@ class Bigkeys(Operation[Download], KeyFilters):
     def _read_server(
         self, context: PlanContext, index: BigKeyIndex
     ) -> Generator[Step[Download] | Event, None, tuple[Families, str] | None]:
-        """Scan the keys, or fetch and read a dump. Return their families, and ", read from REPLICA" or ''.
+        """Read one shard's keys into the index, from a healthy replica if it has one: by a scan, or by --snapshot.
 
-        With --snapshot, yield the dump's cost and the step that fetches it. A check has no such step, and returns None.
-        Raise Failure if a dump is wanted, and there is no healthy replica and no --allow-fork.
+        Return (their families, ", read from REPLICA" or ''), or None in a check with --snapshot, which fetches nothing.
+        --snapshot yields its cost and its step. It raises Failure if it has neither a replica nor --allow-fork.
         """
         (shard,) = context.keyspace.topology.shards
         replica = healthy_replica(context, shard)

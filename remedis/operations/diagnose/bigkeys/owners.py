@@ -32,6 +32,7 @@ class Owners:
         self._rules = [(compile_glob(pattern).fullmatch, teams[pattern]) for pattern in ordered]
 
     def __bool__(self) -> bool:
+        """Return whether any pattern has an owner, which is false without --owners."""
         return bool(self._rules)
 
     def of(self, key: bytes) -> str:
@@ -107,7 +108,10 @@ def _rows(text: str, path: Path) -> Iterator[tuple[str, list[str]]]:
 
 
 def _title_rows(rows: list[tuple[str, list[str]]]) -> int:
-    """Return how many rows stand above the column headings. It is 0 without headings, or if a row above has `*`."""
+    """Return how many rows to skip as a title, since they stand above the row of column headings.
+
+    It is 0 if there are no headings, or if a row above them has a `*` and so is a rule.
+    """
     for index, (_, cells) in enumerate(rows):
         if _columns(cells):
             return index

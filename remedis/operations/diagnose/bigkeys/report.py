@@ -209,7 +209,10 @@ class Reporter:
         return HtmlFile(path, "bigkeys.html.j2", values)
 
     def notice(self, urls: Sequence[str], top: int, results: Sequence[Result]) -> Notice:
-        """Return the report as a message for a team's chat."""
+        """Return the report as a chat message for these --notify URLs. It is not sent yet.
+
+        It has the failed hosts, the forecasts, the `top` biggest keys, the growth, the owners and the families.
+        """
         lines = []
         for key in self.index.largest(self.min_size, limit=top):
             owner = self.owners.of(key.key)
@@ -229,7 +232,7 @@ class Reporter:
         return Notice(urls, f"Big keys: {self._headline()}", text, self.index.count(self.critical) > 0)
 
     def _keys_for_reading(self, top: int) -> Table:
-        """Return the table of keys, with a remedy for only the largest of each family."""
+        """Return the terminal's table of the `top` biggest keys, with one remedy for each family and type."""
         table = self.key_table(top)
         seen = set()
         rows = []
@@ -295,6 +298,7 @@ class Reporter:
 
     @cached_property
     def _family_names(self) -> set[bytes]:
+        """The patterns of all families of keys, on any host."""
         return {name for name, _ in self._families}
 
     def _advice(self, key: BigKey) -> Advice:
@@ -315,7 +319,7 @@ def _description(key: BigKey) -> str:
 
 
 def _signed(size: int) -> str:
-    """Return a size for people, with its sign."""
+    """Return a change in bytes as a readable size, with + or - before it."""
     return ("+" if size >= 0 else "") + format_size(size)
 
 

@@ -52,6 +52,7 @@ class CheckContext:
 
     @property
     def is_primary(self) -> bool:
+        """Whether the examined server was a primary when the run began."""
         return self.member.is_primary
 
     @cached_property
@@ -114,7 +115,7 @@ class NotApplicable(Exception):
 
 
 def watch(seconds: float, label: str) -> Iterator[Progress]:
-    """Wait for this long, and yield progress meanwhile."""
+    """Sleep for `seconds`, and yield a Progress with this label ten times a second."""
     until = time.monotonic() + seconds
     while (left := until - time.monotonic()) > 0:
         time.sleep(min(left, 0.1))

@@ -43,7 +43,10 @@ def nodes(check: CheckContext) -> Iterator[Event]:
 
 
 def _silent_node_finding(check: CheckContext, peer: Member) -> Finding:
-    """Return the finding for a node that does not answer, with advice that depends on its role and its slots."""
+    """Return the finding for a cluster node that does not answer, with what to do about it.
+
+    It is a "ghost-node" warning for a dead primary or addressless node without slots, and else a critical "node-down".
+    """
     if not check.group.is_dead(peer):
         return Finding("node-down", "critical", peer.name, "does not answer us, though the cluster still hears from it")
     if peer.node and peer.node.ranges:

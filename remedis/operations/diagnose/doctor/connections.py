@@ -20,7 +20,10 @@ _DRAIN_TIME = 0.3  # seconds; a client that reads its replies has most of them b
 
 
 def near_limit(check: CheckContext) -> Iterator[Event]:
-    """Yield a finding if the connections are near maxclients, and name a client that seems to leak them."""
+    """Yield a finding if 80% of maxclients or more are in use, and record both numbers as metrics.
+
+    If one client holds many idle connections, the remedy closes those. Otherwise it doubles maxclients.
+    """
     info = check.server.info("clients")
     connected = int(info.get("connected_clients", 0)) + int(info.get("cluster_connections", 0))
     limit = int(info.get("maxclients") or check.server.setting("maxclients") or 0)

@@ -67,6 +67,7 @@ def _without_symptoms(
 ) -> tuple[list[_Found], dict[_Found, set[str]]]:
     """Return the findings that are no symptom of another, and a map from each cause to its symptoms' codes.
 
+    `peers` has the other servers of each host's group, since a symptom may show on one of them.
     A finding explains none that is graver than itself, or the digest would understate the exit code.
     """
     here = {code: symptoms for check in checks() for code, symptoms in check.explains.items()}

@@ -95,7 +95,10 @@ def certificate(check: CheckContext) -> Iterator[Event]:
 def _expiry(
     check: CheckContext, host: Host, server: ReadOnlyServer, served: "Certificate", remedy: str
 ) -> Iterator[Finding]:
-    """Yield a finding if the certificate that a server shows is near or past its end."""
+    """Yield a finding with this remedy if `served`, the certificate that a server shows, expires soon or has expired.
+
+    With file access, the message says whether the file on disk has been renewed already.
+    """
     end = served.not_valid_after_utc
     left = end - datetime.now(UTC)
     lifetime = end - served.not_valid_before_utc

@@ -90,7 +90,10 @@ def eviction(check: CheckContext) -> Iterator[Event]:
 
 
 def _stragglers(check: CheckContext, sample: KeySample, name: bytes, lasting: Sequence[SampledKey]) -> Finding:
-    """Return the finding for the few keys of the family `name` that lack a TTL. `lasting` are those keys."""
+    """Return the warning that a few keys of the family `name` lack the TTL that the rest have.
+
+    `lasting` are those keys. The remedy gives them the longest TTL of the family.
+    """
     keys = sample.families[name]
     longest = f"{math.ceil(max(key.ttl for key in keys) / 1000)}s"
     message = (

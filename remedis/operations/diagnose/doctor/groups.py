@@ -69,7 +69,10 @@ def _examine(run: Run, fleet: Fleet, roster: Roster, by_host: Mapping[str, Resul
 
 
 def _explains(cause: Cause, finding: Finding) -> bool:
-    """Return whether a finding is only a symptom. A warning hides nothing critical, which decides the exit code."""
+    """Return whether a finding is only a symptom of this cause, and so can be hidden.
+
+    A cause that is a warning hides no critical finding, since that decides the exit code.
+    """
     return finding.code in cause.explains and (cause.severity == "critical" or finding.severity != "critical")
 
 

@@ -65,9 +65,9 @@ def _share_of_sample(check: CheckContext) -> int:
 
 
 def _big_keys(check: CheckContext, sample: KeySample, may_read_keys: bool) -> Iterator[Finding]:
-    """Yield findings for big sampled keys, and for large ones whose expiry would stall the server.
+    """Yield findings for sampled keys of 5 MB or more, and for large ones whose expiry would stall the server.
 
-    Each finding is about the largest such key of one family.
+    Each is about the largest such key of one family. `may_read_keys` lets the advice read a key's length.
     """
     large = [key for key in sample.keys if key.size >= _SLOW_TO_FREE]
     for key, what in _largest_of_each_family([key for key in large if key.size >= _BIG]):

@@ -107,7 +107,11 @@ def hot_keys(check: CheckContext) -> Iterator[Event]:
 
 
 def _look(check: CheckContext) -> Generator[Progress, None, tuple[Profile, Attribution | None]]:
-    """Return the server's traffic and, if it is busy, who causes it. The checks of one job share one measurement."""
+    """Return the server's traffic profile, and which commands and clients cause it (None on a quiet server).
+
+    A glance at INFO decides. A busy server is then sampled by MONITOR for --sample-for, while progress is yielded.
+    The checks of one job share one measurement.
+    """
     traffic = check.context.job.kept(_Traffic)
     server = check.server
     if not traffic.profile:

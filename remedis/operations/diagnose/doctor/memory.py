@@ -99,7 +99,10 @@ def raise_limit(check: CheckContext, *, check_only: bool = False) -> str:
 
 
 def _parts(check: CheckContext, info: Mapping[str, str]) -> list[Part]:
-    """Return what the memory is used for, the largest part first. A family's size is an estimate from the sample."""
+    """Return what the memory is used for, such as key families, buffers and scripts, the largest part first.
+
+    `info` is the memory section of INFO. A family's size is an estimate from the sample.
+    """
 
     def size(name: str) -> int:
         return int(info.get(name, 0))

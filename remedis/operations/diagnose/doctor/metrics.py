@@ -9,7 +9,10 @@ from remedis.operations.diagnose.doctor.catalog import checks, codes
 
 
 def samples(results: Sequence[Result]) -> Iterator[tuple[str, str, dict[str, str], float]]:
-    """Yield the name, help text, labels and value of each Prometheus gauge."""
+    """Yield (name, help text, labels, value) for each Prometheus gauge of doctor's results.
+
+    They give the time of the run and, for each host, whether it is up, its findings by code, and its metrics.
+    """
     gauges = {name: text for check in checks() for name, text in check.gauges.items()}
     yield "remedis_doctor_last_run_timestamp_seconds", "When doctor last ran.", {}, time.time()
     for result in (result for result in results if result.status != "skipped"):

@@ -51,7 +51,10 @@ def _not_checked(result: Result) -> list[str]:
 
 
 def _new_lines(new: set[tuple[str, str]], results: Sequence[Result], digest: Digest) -> list[str]:
-    """Return a line for each warning or critical problem that is in `new`, a set of (host, code)."""
+    """Return a notice's line for each warning or critical problem in `new`, which is a set of (host, code).
+
+    Hosts that newly cannot be examined come first, with a line each.
+    """
     lines = [f"Critical: {r.host} cannot be examined: {r.message}" for r in results if (r.host, _UNEXAMINED) in new]
     for problem in digest.problems:
         if problem.severity != "info" and any((host, problem.code) in new for host in problem.found_on):

@@ -59,6 +59,7 @@ class Doctor(Operation[None]):
     )
 
     def output_layout(self, check: bool) -> Layout:
+        """Return OVERVIEW: each host shows only a failure, and the run ends with one list of the fleet's problems."""
         return Layout.OVERVIEW
 
     def prepare(self, run: Run, hosts: Sequence[Host]) -> None:
@@ -72,7 +73,10 @@ class Doctor(Operation[None]):
             goals_for(host)
 
     def plan(self, context: PlanContext) -> Iterator[Event]:
-        """Run every check on one server, and yield the findings and the counts."""
+        """Run every check on one server, and yield its findings, the checks' verdicts as counts, and its metrics.
+
+        Also note the other servers of its group, for the digest.
+        """
         stats, errors = context.server.info("stats"), context.server.info("errorstats")
         check = CheckContext(context, self.client_timeout, self.since, self.sample_for, stats, errors)
         for declared in checks():
@@ -92,7 +96,10 @@ class Doctor(Operation[None]):
         return said
 
     def conclude(self, run: Run, results: Sequence[Result]) -> Iterator[Delivery | Digest]:
-        """Add each group's causes to the results. Yield the digest and, unless it is a check, the files and notices."""
+        """Find why any group is broken, add that to the results, and yield one digest of all hosts' problems.
+
+        Without --check, also yield the files for --playbook and --prometheus, and the notices for --notify.
+        """
         for result in results:
             if result.failed and (finding := connections.refused_connection(result.message)):
                 result.findings.append(finding)

@@ -112,12 +112,15 @@ def _evicting(check: CheckContext, evictions: Sequence[PastEvent], now: Reading)
 
 
 def _severity(check: CheckContext, found: Sequence[PastEvent], now: Reading) -> Severity:
-    """Return 'warning' if one of the events began within 1.5 times --since, and else 'info'."""
+    """Return 'warning' if one of the events began in the last 1.5 times --since, and else 'info'.
+
+    An event that is known only to lie in a longer span may be old.
+    """
     return "warning" if any(now.at - event.start <= check.since * _LONG_SPAN for event in found) else "info"
 
 
 def _ago(event: PastEvent, now: Reading) -> str:
-    """Return words for when an event was, as one time or as a range before now."""
+    """Return how long before the reading `now` an event was: "X ago", "within the last X" or "between X and Y ago"."""
     earliest, latest = (format_duration(max(1, math.ceil(now.at - at))) for at in (event.start, event.end))
     if earliest == latest:
         return f"{latest} ago"

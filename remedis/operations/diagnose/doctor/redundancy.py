@@ -60,7 +60,10 @@ def _no_replica(check: CheckContext, primary: Role) -> Finding:
 
 
 def _same_machine(check: CheckContext, roles: Roles, primaries: list[Role]) -> Iterator[Finding]:
-    """Yield findings where one machine holds a primary with all its replicas, or half of the primaries or more."""
+    """Yield warnings where one machine holds a primary with all its replicas, or half of the primaries or more.
+
+    A group that is wholly on the loopback gets only a note, and none if it has no replica.
+    """
     if all(is_loopback(role.machine) for role in roles.values()):
         if len(roles) > 1 and any(role.primary for role in roles.values()):
             yield Finding("same-machine", "info", "loopback", "all servers of this group are on one machine")

@@ -64,10 +64,10 @@ def drift(check: CheckContext) -> Iterator[Event]:
 
 
 def persistence(check: CheckContext) -> Iterator[Event]:
-    """Yield findings if a restart would lose data or correct settings, or if a saved setting awaits a restart.
+    """Yield findings if a restart would lose data or settings that are right now, or if a saved setting awaits one.
 
-    Without file access, report only what `harden` could not save, or raise Failure if there is no such setting.
-    `hardening` checks the settings that are wrong now.
+    Without file access, it knows only the settings that `harden` could not save. If there are none, raise Failure,
+    since it cannot tell. `hardening` checks the settings that are wrong now.
     """
     context = check.context
     right = [goal for goal, value in _goals(check) if goal.met_by(value)]

@@ -15,7 +15,11 @@ from remedis.toolkit.groups.successor import missing_logins, users_from
 
 
 def in_the_group(check: CheckContext) -> Iterator[Event]:
-    """Yield a warning for each server that lacks a login of the primary, or else one for what the primary lacks."""
+    """Yield a warning for each server of the group that lacks ACL logins which the primary has.
+
+    If there is none, yield one warning if the primary lacks another server's logins.
+    Only a primary with replicas, or one node of a cluster, makes this check.
+    """
     is_examiner = check.examines_cluster if check.member.nodes else check.is_primary and replicas_in(check.member.info)
     if not is_examiner:
         raise NotApplicable

@@ -112,5 +112,5 @@ def _seen_by_clients(check: CheckContext) -> Iterator[Finding]:
 
 
 def _errors(statistics: Mapping[str, str], code: str) -> int:
-    """Return how often the server has answered with this error code."""
+    """Return how often the server has answered with this error code. `statistics` is its INFO errorstats."""
     return int(parse_fields(statistics.get(f"errorstat_{code}", "count=0"))["count"])

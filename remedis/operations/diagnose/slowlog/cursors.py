@@ -26,10 +26,10 @@ class SlowlogCursor:
 
 
 def load(records: ReadOnlyRecords, server: ReadOnlyServer, purpose: Purpose) -> SlowlogCursor:
-    """Return how far a server's slowlog has been read for this purpose."""
+    """Return how far a server's slowlog has been seen, notified or shipped, as `purpose` says. At first it is empty."""
     return SlowlogCursor(*records.get(server, f"slowlog:{purpose}") or ())
 
 
 def save(records: Records, server: ReadOnlyServer, purpose: Purpose, cursor: SlowlogCursor) -> None:
-    """Store how far a server's slowlog has been read for this purpose."""
+    """Store how far a server's slowlog has been seen, notified or shipped, as `purpose` says."""
     records.put(server, f"slowlog:{purpose}", astuple(cursor))

@@ -62,7 +62,7 @@ class Digest:
                     group.clients[entry.client_label] += 1
 
     def table(self, limit: int) -> Table:
-        """Return the `limit` groups that took the most time in all."""
+        """Return the table of the `limit` groups with the most total time. A group is one command on one family."""
         rows: list[list[Value]] = [
             [
                 command,

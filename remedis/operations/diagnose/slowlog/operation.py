@@ -71,6 +71,7 @@ class Slowlog(Operation[PassOn]):
         return Behaviour(self.scope, self.impact, endless=self.follow)
 
     def output_layout(self, check: bool) -> Layout:
+        """Return OVERVIEW: each host shows only a failure, and the run ends with one digest of all slow commands."""
         return Layout.OVERVIEW
 
     def prepare(self, run: Run, hosts: Sequence[Host]) -> None:
@@ -184,7 +185,10 @@ class Slowlog(Operation[PassOn]):
 
     @property
     def _purpose(self) -> Purpose:
-        """Which cursor the run uses. Posting to a chat has one of its own."""
+        """The name of the stored cursor that says which entries are new: "notified" with --notify, and else "seen".
+
+        So a look by hand takes no alarm from the job that posts them.
+        """
         return "notified" if self.notify else "seen"
 
 

@@ -44,6 +44,7 @@ class Timeline(Operation[None]):
     html: File | None = Field(None, description="Write a self-contained page with charts here.")
 
     def output_layout(self, check: bool) -> Layout:
+        """Return OVERVIEW: each host shows only a failure, and the run ends with one timeline of all hosts."""
         return Layout.OVERVIEW
 
     def prepare(self, run: Run, hosts: Sequence[Host]) -> None:
@@ -51,7 +52,7 @@ class Timeline(Operation[None]):
         check_destination("--html", self.html)
 
     def plan(self, context: PlanContext) -> Iterator[Event]:
-        """Collect one server's past events for `conclude`."""
+        """Collect one server's events within --since, keep them for `conclude`, and yield how many there are."""
         past = yield from look_back(context, self.since)
         if not self.html:
             past.readings = past.readings[-1:]  # only the charts need them
@@ -59,7 +60,10 @@ class Timeline(Operation[None]):
         yield Summary(count(len(past.events), "event"))
 
     def conclude(self, run: Run, results: Sequence[Result]) -> Iterator[Table | Sheet | Delivery]:
-        """Yield the events of all servers as one timeline. Those of a server that is down come from stored counters."""
+        """Yield one timeline of all servers' events and remedis's runs: as tables, a sheet, and the page for --html.
+
+        The events of a server that is down come from its stored counters.
+        """
         end = time.time()
         seen = run.shared(_pasts)
         start = end - self.since
@@ -77,7 +81,10 @@ class Timeline(Operation[None]):
 
 
 def _from_the_state_folder(run: Run, name: str, since: float) -> ServerPast:
-    """Return the past of a server that does not answer, from the counters that earlier runs have stored."""
+    """Return the events since the Unix time `since` of the host `name`, which does not answer now.
+
+    They come from the counters that earlier runs have stored. The last says that it stopped answering.
+    """
     listed = [host for host in (run.fleet.usable if run.fleet else ()) if host.name == name]
     readings = readings_since(run.state, listed[0].endpoint.identity if listed else name, since)
     past = ServerPast(readings, past_events(readings, [], since))

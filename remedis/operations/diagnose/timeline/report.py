@@ -160,7 +160,7 @@ class FleetPast:
         return f"{self._clock(event.start)}..{self._clock(event.end)}" if _is_span(event) else self._clock(event.start)
 
     def _clock(self, at: float) -> str:
-        """Return the local time, with the day where that is not today."""
+        """Return a Unix time as local time: HH:MM:SS on the timeline's last day, and else MM-DD HH:MM."""
         moment = datetime.fromtimestamp(at)
         is_today = moment.date() == datetime.fromtimestamp(self.end).date()
         return f"{moment:%H:%M:%S}" if is_today else f"{moment:%m-%d %H:%M}"
@@ -239,9 +239,10 @@ def _spikes(past: ServerPast) -> list[Point]:
 
 
 def _rates(readings: Sequence[Reading], since: float, counter: Callable[[Reading], int]) -> list[Point]:
-    """Return chart points for a counter's rate a second: a level line between each two readings.
+    """Return chart points (time, rate a second) for the value that `counter` takes from each reading.
 
-    A point whose value is None breaks the line, at a restart or a reset of the counters.
+    The line is level between two readings. A rate of None breaks it, at a restart or a reset of the counters.
+    It begins at the server's start only if that is after the Unix time `since`.
     """
     points: list[Point] = []
     for earlier, later in zip([None, *readings], readings, strict=False):

@@ -57,7 +57,10 @@ def look_back(context: PlanContext, seconds: float) -> Generator[Finding, None, 
 
 
 def _log(context: PlanContext, since: float, past: ServerPast) -> list[LogLine]:
-    """Return the server's log lines. Add a blind spot to `past` if the log is unreadable or begins too late."""
+    """Return the server's log lines, or an empty list if the log cannot be read.
+
+    Add a blind spot to `past` if it is unreadable, or begins after both the time `since` and the server's start.
+    """
     try:
         log = read_log(context)
     except TransientError:
@@ -71,7 +74,10 @@ def _log(context: PlanContext, since: float, past: ServerPast) -> list[LogLine]:
 
 
 def _gaps(readings: Sequence[Reading], since: float) -> Iterator[str]:
-    """Yield a sentence on a blind spot: there are no earlier readings of the counters, or they are far apart."""
+    """Yield a sentence if the stored counters leave a blind spot after the Unix time `since`.
+
+    They do if there is no earlier reading, or if two readings are more than 30 minutes apart.
+    """
     if len(readings) == 1:
         yield _NO_READINGS
         return

@@ -118,9 +118,10 @@ class Board:
             self._undrawn.add(host)
 
     def is_due(self, period: float) -> bool:
-        """Return whether to redraw the screen now. True starts a new round, so only one caller gets it.
+        """Return whether to redraw the screen now. True restarts the timer, so only one thread draws each screen.
 
-        It is due after half a period if every server has reported, and after one and a half periods otherwise.
+        `period` is the seconds between screens. One is due after half of that if every server has reported anew,
+        and else after one and a half times that.
         """
         with self._lock:
             is_whole = self._undrawn >= self._looks.keys() | self._silent.keys()
@@ -195,7 +196,10 @@ def _rounded(rate: float) -> float:
 
 
 def _for_reading(table: Table, rows: int, servers: int) -> Table:
-    """Return the table's first rows under short headings. With one server, hide the column that names it."""
+    """Return a table for the screen, cut to `rows` rows and with short headings.
+
+    `servers` is how many servers were watched. If it is 1, the column that names the server is hidden.
+    """
     columns = {
         _HEADINGS.get(name, name): "hidden" if name == "mostly_on" and servers == 1 else kind
         for name, kind in table.columns.items()
@@ -213,7 +217,10 @@ def _answer(look: Look, servers: int) -> Sentence:
 
 
 def _notes(looks: Sequence[Look], seconds: float, rows: int) -> Iterator[Sentence]:
-    """Yield the footnotes: what is measured, what is estimated, and which servers were not sampled."""
+    """Yield the footnotes of `top`: what is measured, what is estimated, and which servers were not sampled.
+
+    `seconds` is how long the servers were watched. With more servers than `rows`, a note says that the list is cut.
+    """
     if len(looks) > rows:
         yield Sentence(f"The {rows} busiest of {len(looks):,} servers are listed, and the shares are of all.", "note")
     sampled = sum(look.sampled for look in looks)

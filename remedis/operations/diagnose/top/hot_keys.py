@@ -32,7 +32,10 @@ def tracking_hot_keys(server: Server, seconds: float) -> Iterator[Counter[bytes]
 
 
 def _start(server: Server, seconds: float) -> bool:
-    """Start HOTKEYS tracking, unless someone else uses it. Return whether it has started."""
+    """Start HOTKEYS tracking for a little over `seconds`, and return whether it has started.
+
+    It does not if the server refuses, or if another tracking is running or began within the last hour.
+    """
     (earlier,) = server.pipeline([("HOTKEYS", "GET")], allow=_REFUSALS)
     if isinstance(earlier, ErrorReply):
         return False

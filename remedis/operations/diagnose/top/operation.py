@@ -67,12 +67,14 @@ class Top(Operation[TrackedWatch], _Window):
         return Behaviour(self.scope, self.impact, endless=True)
 
     def output_layout(self, check: bool) -> Layout:
+        """Return OVERVIEW: each host shows only a failure, and the run ends with one screen on all servers."""
         return Layout.OVERVIEW
 
     def plan(self, context: PlanContext) -> Iterator[Step[TrackedWatch] | Event]:
-        """Watch one server, and put what it does on the shared board. With --follow, do that again and again.
+        """Watch one server for --for, put the measurements on the shared board, and yield how busy it is.
 
-        Yield how busy it is, and with --follow each new screen. A lost server is then waited for.
+        Its counters are stored for `timeline`. With --follow, repeat until stopped, yield each new screen,
+        and wait for a server that stops answering.
         """
         board = context.run.shared(Board)
         name = context.host.name
@@ -124,7 +126,10 @@ class Top(Operation[TrackedWatch], _Window):
         return tracked.profile or (yield from watch_server(context.server, self.seconds, len(context.selected)))
 
     def _wait_for_server(self, context: PlanContext, board: Board, fault: TransientError) -> Iterator[Event]:
-        """Show the server as silent, and try to reconnect once in each period until it answers."""
+        """Show on the board that the server does not answer, and try to reconnect at each --for until it does.
+
+        `fault` is the error to show. Yield the pauses, and the new screens.
+        """
         while True:
             board.lose(context.host.name, str(fault))
             yield from self._redraw(board)

@@ -80,6 +80,7 @@ class Redis(DatabaseOperation[Sequence[ReadOnlyServer]]):
         return Behaviour(scope, Impact.REPORTS if only_reads(self._as_sent) else Impact.REMOVES)
 
     def output_layout(self, check: bool) -> Layout:
+        """Return how the terminal shows the result: as a report for a read, and host by host for a write."""
         return Layout.REPORT if self.behaviour.impact is Impact.REPORTS else Layout.EACH_HOST
 
     def as_given(self) -> dict[str, Any]:
@@ -91,14 +92,14 @@ class Redis(DatabaseOperation[Sequence[ReadOnlyServer]]):
         return
 
     def options_for(self, host: Host) -> dict[str, Any]:
-        """Return the database, and the command with stars for its values.
+        """Return the options that a saved plan holds for a host: --db, and the command with stars for its values.
 
         A value may be a password, which even a hash would help to guess.
         """
         return {"command": without_values(self.command), "db": self.db}
 
     def released_options_for(self, host: Host) -> dict[str, Any]:
-        """Return the form that earlier plans hold: the command's first words, a hash of all its words, and --db."""
+        """Return the options as the plans of earlier releases hold them: the command's start, its SHA-256, and --db."""
         name = self._capitals[0]
         return {
             "command": name if name.startswith("EVAL") else " ".join([name, *self.command[1:2]]),
@@ -136,7 +137,10 @@ class Redis(DatabaseOperation[Sequence[ReadOnlyServer]]):
             yield from self._report([self._read(server) for server in servers])
 
     def apply(self, work: Sequence[ReadOnlyServer], context: ApplyContext) -> Iterator[Event]:
-        """Send the command once to each server. After a transient error, raise Failure and do not retry."""
+        """Send the command once to each server in `work`, and yield the change and the replies.
+
+        After a transient error, raise Failure and do not retry, since the command may have run.
+        """
         try:
             replies = [context.writable(server).call(*self._as_sent) for server in work]
         except TransientError as fault:
@@ -191,7 +195,11 @@ class Redis(DatabaseOperation[Sequence[ReadOnlyServer]]):
         return list(keys)
 
     def _servers(self, context: PlanContext, keys: Sequence[bytes]) -> Sequence[ReadOnlyServer]:
-        """Return the servers that the command is to be sent to."""
+        """Return the servers that the command is to be sent to.
+
+        That is the primary of its first key, or the host itself for a command about a server, or else every primary.
+        PUBLISH and SPUBLISH go to one primary.
+        """
         if context.scope is Scope.HOST:
             return [context.server]
         if not context.scope.has_keyspace:
@@ -218,7 +226,10 @@ class Redis(DatabaseOperation[Sequence[ReadOnlyServer]]):
                 )
 
     def _require_gentle(self, context: PlanContext, keys: Sequence[bytes], *, is_read: bool) -> None:
-        """Measure the keys. Raise Failure if the command would stall the server, or its reply make that evict keys."""
+        """Measure the keys, and raise Failure if they are so big that the command would stall the server.
+
+        For a read (`is_read`), also raise it if the reply is so big that the server might evict keys.
+        """
         name = self._capitals[0]
         measured = []
         for key in keys:

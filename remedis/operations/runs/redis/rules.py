@@ -89,7 +89,7 @@ _FLUSHES = {"FLUSHALL": "delete", "FLUSHDB": "delete", "SCRIPT FLUSH": "reclaim"
 
 
 def refusal(words: Sequence[str]) -> str | None:
-    """Return why a command is refused on any server, if it is."""
+    """Return the message on why this command is refused whatever the server holds, or None if it is not refused."""
     for name in (" ".join(words[:length]) for length in (1, 2, 3)):
         if name in _CAUSES:
             return f"{name} is refused: {_CAUSES[name]}"

@@ -92,9 +92,9 @@ def _value_positions(words: Sequence[str]) -> Sequence[int]:
 
 
 def _secret_settings(words: Sequence[str], start: int) -> range:
-    """Return the positions to hide: all after the first secret setting's name or rename-command, from `start` on.
+    """Return the positions to hide in a command that sets settings, whose names and values begin at `start`.
 
-    All later words are hidden, since not every setting takes one word.
+    They are all that follow the first secret setting's name or rename-command, since not every setting takes one word.
     """
     for at in range(start, len(words)):
         if is_secret(words[at]) or words[at] == "RENAME-COMMAND":

@@ -29,9 +29,10 @@ def net_ttls(read: Callable[[], Records], drift_ms: int) -> Records:
 
 
 def _with_later_caps(scratch: sqlite3.Connection, number: int, db: int, given: GivenTtls, drift_ms: int) -> GivenTtls:
-    """Return `given`, the run's record number `number`, with each key's expiry as later records last shortened it.
+    """Return `given`, the run's TTL record number `number`, with each key's expiry as later records last shortened it.
 
-    Those later changes are deleted from `scratch`. Keys already merged into an earlier record are left out.
+    `scratch` has all shortenings. Those merged here are deleted from it, and so are left out of their own records.
+    A key's merging stops where its expiry moved by more than `drift_ms` between records: someone else has set it.
     """
     query = "SELECT record, earlier, at, slack_ms FROM caps WHERE db = ? AND key = ? AND record >= ? ORDER BY record"
     expiries = {}

@@ -84,7 +84,10 @@ class Undo(Composite):
             yield Subtask(operation, title, origins=origins, once=f"undo {part} {undo_by.detail or undo_by.kind}")
 
     def _refusals(self, past: PastRun, records: Sequence[UndoRecord], obstacle: str) -> Iterator[Result]:
-        """Yield a failed result for each task and host that has changed something, and cannot be undone."""
+        """Yield a failed result for each task and host in `records` that has changed something.
+
+        `obstacle` is the reason why those changes cannot be undone.
+        """
         for task, host in dict.fromkeys((record.task, record.host) for record in records):
             if not _changed_nothing(past, task, host):
                 yield Result(self.task(), host, "failed", f"this {task} cannot be undone: {obstacle}")
@@ -112,6 +115,7 @@ def _sections(path: Path, past: PastRun) -> list[Section]:
 def _last_first(sections: Mapping[UndoBy, list[Section]], run_id: str) -> list[tuple[UndoBy, RunPart]]:
     """Return (archive, part of the run) pairs in the order to restore them, the newest first.
 
+    `sections` has the run's sections in each archive.
     An archive is listed more than once if a playbook went back to it after writing to another.
     """
     if len(sections) == 1:
@@ -134,7 +138,10 @@ def _changed_nothing(past: PastRun, task: str, host: str) -> bool:
 
 
 def _operation(undo_by: UndoBy, run: str, origins: Sequence[Origin]) -> Operation[Any]:
-    """Return the operation that takes back one kind of change: `UndoTtls`, `restore` or `harden --undo`."""
+    """Return the operation that takes back one kind of change: `UndoTtls`, `restore` or `harden --undo`.
+
+    `run` names the run, or a part of it. `origins` are the hosts that it changed.
+    """
     options: dict[str, Any]
     if undo_by.kind == "ttls":
         return UndoTtls(run=run)

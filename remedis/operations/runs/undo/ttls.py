@@ -47,7 +47,10 @@ class UndoTtls(Operation[GivenTtls]):
         return "undo"
 
     def plan(self, context: PlanContext) -> Iterator[Step[GivenTtls] | Event]:
-        """Yield the steps that take back the TTLs which the run has set in this keyspace."""
+        """Yield the steps that take back the TTLs which the run has set in this keyspace.
+
+        Yield critical findings if keys are gone, are protected, or have had their TTL changed since.
+        """
         keyspace = context.keyspace
         history = context.run.history
         identity = context.identity()
@@ -109,7 +112,10 @@ class UndoTtls(Operation[GivenTtls]):
             yield Step(GivenTtls(ours, slack_ms, given.earlier), _effects(list(ours), given.earlier))
 
     def _left(self, left: Counter[str]) -> Iterator[Event]:
-        """Yield the tally of the keys that are not undone, and a critical finding for each reason."""
+        """Yield the tally of the keys whose TTL is not taken back, and a critical finding for each reason.
+
+        `left` counts them by reason: "gone_keys", "protected_keys", and "spared_keys" for a TTL changed since.
+        """
         yield Tally(+left)
         for reason in +left:
             code, message = _LEFT_UNDONE[reason]
@@ -167,7 +173,7 @@ def _is_back(at: int, earlier: int | None, slack_ms: int, given: int) -> bool:
 
 
 def _as_it_was(key: bytes, earlier: Mapping[bytes, int]) -> Command:
-    """Return the command that gives a key its earlier expiry, or takes its TTL away."""
+    """Return PEXPIREAT with the key's expiry before the run, or PERSIST if `earlier` has none for it."""
     return ("PEXPIREAT", key, earlier[key]) if key in earlier else ("PERSIST", key)
 
 

@@ -33,9 +33,10 @@ _FILES = ("logfile", "unixsocket", "aclfile")
 def plan_at_restart(
     context: PlanContext, goals: Sequence[Goal], live: Mapping[str, str], *, allow_eviction: bool
 ) -> Iterator[Finding]:
-    """Yield a finding for each setting that awaits a restart.
+    """Yield a finding for each goal that its `live` value does not meet, saying that it awaits a restart.
 
-    Raise Failure if the server would not start with one, or if that start would do harm, such as losing data.
+    Raise Failure if the server would not start with one, if that cannot be checked, or if the start would lose data.
+    With `allow_eviction`, a maxmemory below the memory in use is accepted.
     """
     program = context.server.about.get("executable", "")
     for goal in goals:
@@ -63,8 +64,9 @@ def plan_at_restart(
 def check_undone_files(
     context: PlanContext, texts: Mapping[str, str], names: Iterable[str], *, allow_eviction: bool
 ) -> Iterator[Finding]:
-    """Raise Failure if a start from the files' old `texts` would lose data, by one of these settings.
+    """Raise Failure if a start from the config files that --undo restores would lose data. Warn of a lesser risk.
 
+    `texts` has those files by path, and `names` the settings to check. `allow_eviction` accepts a low maxmemory.
     The server may have restarted with the new value since, and its data may need that now.
     """
     then = ConfigFiles(context).after(Edit(new=dict(texts)))
@@ -74,9 +76,10 @@ def check_undone_files(
 
 
 def _check_data(context: PlanContext, goal: Goal, *, allow_eviction: bool) -> Iterator[Finding]:
-    """Raise Failure if a start with this goal would fail, evict, or miss a primary's saved data.
+    """Raise Failure if a start with this goal would fail, evict keys, or not find a primary's saved data.
 
-    Yield a warning if another server that has keys would miss its data.
+    If the server has keys but is a replica or saves nothing, data that is not found gives only a warning.
+    With `allow_eviction`, a maxmemory below the memory in use is accepted.
     """
     is_accepted = allow_eviction and goal.name == "maxmemory"
     if not is_accepted and (harm := harm_at_start(context.server, goal.name, goal.value)):
@@ -94,7 +97,8 @@ def _check_data(context: PlanContext, goal: Goal, *, allow_eviction: bool) -> It
 def check_comeback(context: PlanContext, goals: Sequence[Goal]) -> Iterator[Finding]:
     """Raise Failure if these goals, once in the files, would stop the server's start or lose a login.
 
-    Yield a warning if it would come back at another place. That can be meant, but `restart` refuses it.
+    Yield a warning if it would come back with another address or cluster setting.
+    That can be meant, but `restart` refuses it.
     """
     server = context.server
     # Without CONFIG there are only the baseline's settings, and nothing to compare the files with.
@@ -124,7 +128,10 @@ def check_comeback(context: PlanContext, goals: Sequence[Goal]) -> Iterator[Find
 
 
 def require_files_that_stay(context: PlanContext, new: Mapping[str, str]) -> None:
-    """Raise Failure if these settings turn the AOF or snapshots on, while the files name another place for them."""
+    """Raise Failure if the `new` settings turn the AOF or snapshots on, and a restart would look for them elsewhere.
+
+    That is so if the config files give `dir` or a data file's name another value than the live one.
+    """
     read = ["dir", "appendfilename", "appenddirname"] if new.get("appendonly", "").lower() == "yes" else []
     if new.get("save", "").strip('" ') and context.server.setting("save") == "":
         read += ["dir", "dbfilename"]

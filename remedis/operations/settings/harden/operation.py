@@ -121,6 +121,7 @@ class Harden(Operation[HardenWork]):
         return Behaviour(Scope.SERVER_AND_PEERS if self.discover else self.scope, self.impact)
 
     def output_layout(self, check: bool) -> Layout:
+        """Return FOLDED with --check, so that the same plan on several hosts is shown once, and else EACH_HOST."""
         return Layout.FOLDED if check else Layout.EACH_HOST
 
     def work_for(self, host: Host) -> dict[str, Any]:
@@ -130,6 +131,7 @@ class Harden(Operation[HardenWork]):
         return dict(self) | {"redis_config": host.get("redis_config", read_settings) or {}}
 
     def turn_name(self, host: Host) -> str:
+        """Return SETTINGS_TURN, so that the job waits while another borrows, changes or saves the server's settings."""
         return SETTINGS_TURN
 
     def prepare(self, run: Run, hosts: Sequence[Host]) -> None:
@@ -198,7 +200,11 @@ class Harden(Operation[HardenWork]):
     def _plan_goals(
         self, context: PlanContext, goals: list[Goal], live: dict[str, str]
     ) -> Iterator[Step[HardenWork] | Event]:
-        """Yield the step that sets and persists the goals, if one is needed. Raise Failure for a harmful change."""
+        """Yield the step that sets and persists the goals, if one is needed, and warnings of their side effects.
+
+        `live` has the server's present values. With --check, or with nothing to do, also yield the summary.
+        Raise Failure if a change would lock someone out, block writes or connections, or lose data.
+        """
         goals = [*goals, *self._masterauth_goal(context)]
         unread = [goal.name for goal in goals if goal.name not in live or guard.user_of(goal.name)]
         live |= read_live(context.server, unread)
@@ -241,7 +247,10 @@ class Harden(Operation[HardenWork]):
             yield Step(work, [*changes, *outcome.effects], idempotent=False, undo_by=undo_by, items=items)
 
     def _require_harmless(self, context: PlanContext, changes: Sequence[Change]) -> None:
-        """Raise Failure if the changes would block writes or connections, or put maxmemory below the memory in use."""
+        """Raise Failure if the changes would block writes or connections, evict keys, or spoil the AOF's next load.
+
+        --allow-eviction skips the check of the memory settings.
+        """
         changes = _by_canonical_names(changes)
         require_a_listener(context.server, changes)
         require_replicas(context.server, changes)
@@ -492,7 +501,7 @@ def _report(changes: int, outcome: PersistOutcome, *, would: bool) -> Iterator[E
 
 
 def _explain_refusal(refusal: CommandError, goals: Sequence[Goal]) -> Iterator[Finding]:
-    """Yield the finding that CONFIG is hidden if the refusal is an ERR. Raise any other refusal again."""
+    """Yield the finding that CONFIG is hidden, with the goals to set by hand. Raise `refusal` if it is no ERR."""
     if refusal.code != "ERR":
         raise refusal
     yield _config_hidden(goals)

@@ -71,7 +71,7 @@ class LiveOnly:
         return outcome
 
     def overrides(self, goals: Sequence[Goal]) -> dict[str, str]:
-        """Return the goals that were saved before and were wrong again after a restart, each with the reason."""
+        """Return a reason, by setting name, for each goal that an earlier run saved and that a restart lost even so."""
         reason = (
             "it was saved before, and is wrong again since a restart. Look for it on the command line or in an "
             "included file; the next restart that keeps it clears this"
@@ -148,7 +148,7 @@ class BlindRewrite(LiveOnly):
 
     @property
     def _acl_file(self) -> str:
-        """The server's aclfile, or ''."""
+        """The path of the server's ACL file, or '' if it has none."""
         return self.context.server.config("aclfile").get("aclfile", "")
 
 
@@ -207,9 +207,10 @@ class FileEdit(LiveOnly):
         return self.read_back(self.files.load(), edit.goals) if edit.new else {}
 
     def judge(self, goals: Sequence[Goal], effects: list[Change | Diff], obstacles: dict[str, str]) -> PersistOutcome:
-        """Return a "persisted" outcome with these effects and obstacles.
+        """Build the PersistOutcome for these effects and obstacles, with the verdict "persisted".
 
-        If the server's command line is unknown, the verdict says so, and settings lost at a restart are obstacles too.
+        If the server's command line cannot be read, the verdict says so. Then each goal that was saved before,
+        and lost at a restart, is an obstacle too.
         """
         if self.files.arguments is not None:
             return PersistOutcome("persisted", effects, dict(obstacles))

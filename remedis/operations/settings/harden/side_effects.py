@@ -67,7 +67,10 @@ def warn_of_side_effects(changes: Sequence[Change]) -> Iterator[Finding]:
 
 
 def require_usable_limits(changes: Sequence[Change]) -> None:
-    """Raise Failure for a limit on clients' memory that ordinary replies would exceed, as when it lacks its unit."""
+    """Raise Failure if maxmemory-clients or a client-output-buffer-limit is to be above 0 and under 64 KB.
+
+    Ordinary connections would be closed then. Such a value has usually lost its unit.
+    """
     for change in changes:
         value = str(change.after).lower()
         limits = [value] if change.subject == "maxmemory-clients" else []

@@ -119,7 +119,11 @@ def _reverted_texts(context: PlanContext, undo: Undo) -> Generator[Finding, None
 
 
 def apply_undo(reversal: Reversal, context: ApplyContext) -> Iterator[Event]:
-    """Restore the live settings and the files. Raise Failure if one does not read back, or was just edited."""
+    """Put the old live settings and config files back, update the record, and yield each change and a summary.
+
+    Values that a CONFIG REWRITE saved without file access are saved that way again.
+    Raise Failure if a setting or a file does not read back, or if a file has been edited since the plan.
+    """
     record = reversal.record
     server = context.server
     verdict = "live only"

@@ -39,6 +39,7 @@ class MoveReplica(Action):
         return [*self._changes().values(), *self.edits]
 
     def plan_items(self) -> Sequence[bytes]:
+        """Return one item that names the server whose masterauth changes, or none if the step has no effects."""
         return [f"masterauth on {self.member.name}".encode()] if self.effects() else []
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
@@ -88,9 +89,11 @@ class TellSentinel(Action):
     is_blind: bool = False  # it sets an auth-pass that cannot be read
 
     def effects(self) -> Sequence[Effect]:
+        """Return the changes that the commands make on the Sentinel, as the plan has given them."""
         return self.changes
 
     def plan_items(self) -> Sequence[bytes]:
+        """Return the subject of each change, such as "auth-pass on sentinel-1"."""
         return [change.subject.encode() for change in self.changes]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:

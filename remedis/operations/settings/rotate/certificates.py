@@ -39,6 +39,7 @@ class Reload(Action):
         return () if self.expected == self.served else self._change_to(self.expected)
 
     def plan_items(self) -> Sequence[bytes]:
+        """Return one item with the serial number of the certificate in the file, or none if that cannot be read."""
         return [f"certificate {self.expected.serial_number:x}".encode()] if self.expected else []
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
@@ -72,7 +73,10 @@ class Reload(Action):
         yield Summary(f"serves {'the same' if now == self.served else 'a new'} certificate, valid until {end_of(now)}")
 
     def _change_to(self, new: "Certificate | None") -> list[Effect]:
-        """Return the change and the count for loading the new certificate."""
+        """Return the change from the served certificate to `new`, by expiry dates, and a count of one certificate.
+
+        `new` is None if its file cannot be read.
+        """
         after = f"valid until {end_of(new)}" if new else "the one in its file"
         return [Change("certificate", f"valid until {end_of(self.served)}", after), Tally(certificates=1)]
 
@@ -118,7 +122,10 @@ def _checked(context: PlanContext, served: "Certificate") -> Generator[Finding, 
 
 
 def _faults_by_own_settings(files: TlsFiles, served: "Certificate") -> Iterator[str]:
-    """Yield each reason why servers that are set up like this one would refuse it. Theirs may be out of reach."""
+    """Yield each reason why the other servers would refuse this one's new certificates on their TLS links.
+
+    Their files may be out of reach, so they are taken to have this server's CAs. `served` is the certificate in use.
+    """
     if not files.links_by_tls:
         return
     for shown in files.shown:
@@ -129,7 +136,10 @@ def _faults_by_own_settings(files: TlsFiles, served: "Certificate") -> Iterator[
 
 
 def _warnings(path: str, served: "Certificate", new: "Certificate") -> Iterator[Finding]:
-    """Yield a warning for each change that may shut out clients, whose settings remedis cannot see."""
+    """Yield a warning if the `new` certificate lacks a name of the `served` one, and one if it has another issuer.
+
+    Either may shut out clients, whose settings remedis cannot see. `path` is the certificate's file.
+    """
     if dropped := first_few([name for name in names_in(served) if not holds(new, name)]):
         message = f"lacks {dropped}, which the certificate in use holds. A client that connects by that will refuse it"
         yield Finding("names-dropped", "warning", path, message)

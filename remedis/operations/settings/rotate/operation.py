@@ -147,7 +147,7 @@ class Rotate(Operation[Action]):
 
     @property
     def _persist_flag(self) -> str | None:
-        """The value of --persist for a remedy, or None for the default."""
+        """The value of --persist to repeat in a suggested command, or None if it is the default."""
         return None if self.persist == "auto" else self.persist
 
 
@@ -209,7 +209,7 @@ def _unsound(group: Group) -> str | None:
 
 
 def _clients(rotation: Rotation) -> Iterator[Event]:
-    """Yield a table of the user's clients, and a warning that some may fail at their next login.
+    """Yield a table of the clients logged in as the rotated user, and a warning that some may fail at their next login.
 
     No server can tell which password they gave.
     """
@@ -228,7 +228,10 @@ def _clients(rotation: Rotation) -> Iterator[Event]:
 
 
 def _without_password(rotation: Rotation) -> Iterator[Finding]:
-    """Yield warnings for the servers that have no password, in a group that changes its old one."""
+    """Yield warnings of servers that have no password, in a group whose old password is being replaced.
+
+    One that the inventory lacks stays open. Any other gets the new password with --finish, which shuts clients out.
+    """
     if rotation.left_open:
         message = "has no password and is not in the inventory, so it gets none. To give it one, list it"
         yield Finding("left-open", "warning", first_few(rotation.left_open), message)

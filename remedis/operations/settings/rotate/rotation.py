@@ -154,6 +154,7 @@ class Rotation:
 
     @cached_property
     def _server_names(self) -> list[str]:
+        """The names of the servers whose password changes, without the Sentinels."""
         return [each.member.name for each in self._servers]
 
     def _move_replica(self, member: Member) -> MoveReplica | None:
@@ -216,7 +217,7 @@ class Rotation:
         return TellSentinel(sentinel, commands, changes, is_blind=saved is None) if commands and is_due else None
 
     def _login_to_sentinels(self, sentinel: Sentinel) -> dict[str, tuple[str, str]]:
-        """Return the present and the wanted value of sentinel-user and sentinel-pass, where they must change.
+        """Return (present value, wanted value) for each of sentinel-user and sentinel-pass that must change, by name.
 
         A Sentinel logs in to the other Sentinels with these. Without sentinel-pass, it uses its requirepass.
         """
@@ -277,5 +278,5 @@ def _sentinel_users() -> dict[str, str]:
 
 
 def _unsaved(what: str, host: str, obstacle: str) -> Failure:
-    """Return the error for a change that would not survive a restart."""
+    """Return the Failure that `what`, such as "masterauth", would not survive a restart of `host`, for `obstacle`."""
     return Failure(f"{what} of {host} would not survive a restart: {obstacle}. --persist none accepts that")

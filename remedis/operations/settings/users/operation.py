@@ -76,7 +76,11 @@ class Users(Operation[Action], _Source):
             raise UsageError("no host has redis_users. Declare the users in the inventory, or give --from HOST")
 
     def plan(self, context: PlanContext) -> Actions:
-        """Yield the steps that give each server its users. Raise Failure if that would lock someone out."""
+        """Yield the steps that give each server its users. Passwords and rights are added on all before any goes.
+
+        Also yield findings for skipped servers, clients that will be closed and unsavable users, and a summary.
+        Raise Failure if the change would lock someone out, or a server would refuse the rules.
+        """
         group = look(context)
         if not (goals := self._goals(context, group)):
             yield Summary(f"{self.source} is not in this group" if self.source else "it has no redis_users")
@@ -101,6 +105,7 @@ class Users(Operation[Action], _Source):
         yield Summary(f"{done if any(step.unmet for step in steps) else 'the live users are right'}, {verdict}")
 
     def apply(self, work: Action, context: ApplyContext) -> Iterator[Event]:
+        """Run one step, which changes the users of one server, and return its events."""
         return work.run(context)
 
     def verify(self, context: PlanContext) -> Iterator[Event]:

@@ -31,7 +31,7 @@ def doubtful_addresses(context: PlanContext, cluster: Group) -> Iterator[Finding
 
 
 def _wrong_port(context: PlanContext, member: Member) -> str | None:
-    """Return a complaint if the server announces a port other than its own, and does not answer there."""
+    """Return an error text if the server announces a port other than its own, and does not answer there. Else None."""
     host, port = announced_address(member.host, member.server)
     is_usual = port in (member.host.endpoint.port, int(member.server.about.get("tcp_port", 0)))
     if is_usual or _answers_there(context, member):

@@ -65,7 +65,7 @@ def plan_creation(context: PlanContext, hosts: Sequence[Host], shards: Sequence[
 def require_other_server(context: PlanContext, first: Host) -> None:
     """Raise Failure if this job's server and the host `first` are one server under two names.
 
-    `first` is to create the cluster, and would then have no job of its own.
+    `first` is the host whose job creates the cluster. A run gives a server only one job, so `first` would get none.
     """
     try:
         other = _identified(context, first)
@@ -106,9 +106,11 @@ class Create(Action):
     lacking: Mapping[str, NewShard]  # the nodes that are not in their places yet
 
     def effects(self) -> Sequence[Effect]:
+        """Return the change to its new role, and a count of one node, for each server that is not in its place yet."""
         return [effect for name in self.lacking for effect in self._effects_on(name)]
 
     def plan_items(self) -> Sequence[bytes]:
+        """Return one item for each server that is not in its place yet: its name, its planned role and any slots."""
         return [" ".join([name, *_role(name, shard)]).encode() for name, shard in self.lacking.items()]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
@@ -137,7 +139,7 @@ class Create(Action):
                 yield from self._effects_on(name)
 
     def _effects_on(self, name: str) -> list[Effect]:
-        """Return the change and the count for a server that takes its place, or none if it had that already."""
+        """Return a server's change from "not a member" to its role, and a count of one node. [] if it has its place."""
         if name not in self.lacking:
             return []
         role, slots = _role(name, self.lacking[name])
@@ -229,7 +231,10 @@ def _require_fit_primaries(cluster: Group, shards: Sequence[NewShard]) -> None:
 
 
 def _not_serving(cluster: Group) -> str | None:
-    """Return why a new cluster does not serve yet, if it does not."""
+    """Return why a new cluster does not serve yet, or None if it does.
+
+    A node may be out of sync, disagree with the others, say that the cluster is down, or have an unusable address.
+    """
     if behind := next((member for member in cluster.members.values() if not member.is_healthy), None):
         return f"{behind.name} is not in sync"
     return cluster.disagreement() or says_down(cluster) or unusable_address(cluster)
@@ -255,11 +260,11 @@ def _weaknesses(cluster: Group, shards: Sequence[NewShard]) -> Iterator[Finding]
 
 
 def _role(name: str, shard: NewShard) -> tuple[str, str]:
-    """Return a host's role and slots, as the table has them."""
+    """Return a host's role and slots as text, such as ("primary", "0-5460") or ("replica of a", "")."""
     return ("primary", "{}-{}".format(*shard.slots)) if name == shard.primary else (f"replica of {shard.primary}", "")
 
 
 def _table(cluster: Group, roles: Mapping[str, tuple[str, str]]) -> Table:
-    """Return the table of the cluster's servers, with their machines, roles and slots."""
+    """Return the table of the cluster's servers and their machines. `roles` has each one's (role, slots), by name."""
     rows: list[list[Value]] = [[name, cluster.member(name).host.location, *role] for name, role in roles.items()]
     return Table("cluster", _COLUMNS, rows)

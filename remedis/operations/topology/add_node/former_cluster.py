@@ -21,9 +21,10 @@ _POLL = 0.2  # seconds
 
 
 def check_forgotten(group: Group, newcomers: Sequence[Member]) -> Iterator[Event]:
-    """Raise Failure if another cluster still counts one of these lone nodes. Warn of each that has kept its old id.
+    """Raise Failure if a former cluster still contacts one of the newcomers. Warn of each that has kept its old id.
 
-    That takes a wait of half the cluster-node-timeout, in which every node pings every other.
+    Only nodes that have no slots and know no other node are checked. One that shows signs of a former cluster is
+    watched for half the cluster-node-timeout, in which every node pings every other. Pauses are yielded meanwhile.
     """
     known = {node.id for member in group.live for node in member.nodes if node.id != member.id}
     lone = [each for each in newcomers if len(each.nodes) == 1 and not each.own.ranges and each.id not in known]
@@ -48,7 +49,10 @@ def check_forgotten(group: Group, newcomers: Sequence[Member]) -> Iterator[Event
 
 
 def _has_its_old_id(node: Member) -> bool:
-    """Return whether a lone node has an epoch from other nodes. A new one has none, nor has one after a hard reset."""
+    """Return whether a node that knows no others seems to have kept its id from a former cluster.
+
+    The sign is an epoch learnt from other nodes. A new node has none, nor has one after a hard reset.
+    """
     state = parse_info(node.server.call("CLUSTER", "INFO"))
     epoch = int(state["cluster_current_epoch"])
     return epoch > int(state["cluster_my_epoch"]) or bool(epoch and _messages(node))

@@ -52,7 +52,8 @@ def check_newcomer(
 ) -> Iterator[Finding]:
     """Raise Failure unless a new server can hold and serve the group's data. Yield warnings for lesser differences.
 
-    It is compared with `primary` or, if that is None, with the first live primary of the group.
+    Its release, modules, databases, functions and logins are compared with those of `primary`, or of the group's first
+    live primary if that is None. With `is_replica` it is to follow that primary, so its sync is checked too.
     """
     model = primary or _owners(group)[0]
     ours = newcomer.server.release
@@ -176,10 +177,12 @@ class Join(Action):
     primary: str | None
 
     def effects(self) -> Sequence[Effect]:
+        """Return the server's change from "not a member" to its new role, and a count of one node."""
         role = f"replica of {self.primary}" if self.primary else "primary without slots"
         return [Change(self.newcomer.name, "not a member", role), Tally(nodes=1)]
 
     def plan_items(self) -> Sequence[bytes]:
+        """Return one item, which names the server and the role in which it joins."""
         role = f"a replica of {self.primary}" if self.primary else "a primary"
         return [f"{self.newcomer.name} joins as {role}".encode()]
 
@@ -204,7 +207,10 @@ class Join(Action):
         yield from save_roles(context, [self.newcomer])
 
     def _join(self, context: ApplyContext, group: Group) -> Iterator[Event]:
-        """Have the server meet the cluster, if any, and sync with its primary. A new primary gets the functions."""
+        """Have the server meet the cluster, if any. Load the functions on a new primary, or have a new replica sync.
+
+        Raise Failure if a server that is to be a replica holds keys, or lacks its primary's keys after the sync.
+        """
         name = self.newcomer.name
         if group.is_cluster:
             if not self.primary:
@@ -245,11 +251,12 @@ class MoveBack(Follow):
     """Give a replica the primary that the inventory names."""
 
     def effects(self) -> Sequence[Effect]:
+        """Return the replica's change of primary, and a count of one moved replica."""
         return [*super().effects(), Tally(moved=1)]
 
 
 def _copy_functions(context: ApplyContext, owners: Sequence[Member], newcomer: Member) -> None:
-    """Load the cluster's functions on a new primary. They replicate within a shard, and no further."""
+    """Load the function libraries of the primaries `owners` on a new primary. They replicate only within a shard."""
     libraries: dict[bytes, bytes] = {}
     for owner in owners:
         libraries = libraries_of(owner) | libraries

@@ -123,7 +123,10 @@ class AddNode(Operation[Action]):
         return stated_layout({name: names.get(primary, primary) for name, primary in followed.items()})
 
     def _plan_joining(self, context: PlanContext) -> Actions:
-        """Find the server's group, and yield the step that joins it, or that moves it back to its stated primary."""
+        """Find the server's group, and yield the step that joins it, or that moves it back to its stated primary.
+
+        Yield only a summary if there is no group to join, or the server is in its cluster already.
+        """
         member = context.members[0]
         wanted = self._primary_for(context.host)
         if wanted in (context.host.name, context.host.endpoint.address):
@@ -149,14 +152,14 @@ class AddNode(Operation[Action]):
         return reporting_failed_snapshots(context, work.run(context))
 
     def verify(self, context: PlanContext) -> Iterator[Event]:
-        """Wait until a new cluster serves, or yield the group's roles after a join."""
+        """With --create, wait until the new cluster serves. Yield the table of roles after that, or after a join."""
         if self.create and Survey.is_begun(context):
             yield from verify_creation(context)
         elif context.goal and Survey.is_begun(context):
             yield topology_table(context, look(context).roles())
 
     def summarise(self, counts: Mapping[str, int], check: bool) -> str:
-        """Return whether the cluster was created, or the server joined, moved to its primary, or needed nothing."""
+        """Return the result's message: the cluster was created, or the server joined, moved, or needed nothing."""
         if self.create:
             nodes = count(counts["nodes"], "node")
             made = f"would create the cluster, with {nodes}" if check else f"created the cluster, with {nodes}"
@@ -233,7 +236,10 @@ def _plan_join(group: Group, context: PlanContext, wanted: str | None) -> Action
 
 
 def _as_newcomer(context: PlanContext, group: Group) -> Member:
-    """Return this job's server. Raise Failure if it is in another group, or its cluster-enabled does not fit."""
+    """Return this job's server as a Member, after checking that it is free to join `group`.
+
+    Raise Failure if it is in another group, if Sentinels watch it, or if its cluster-enabled is not the group's.
+    """
     member = replace(identify(context.host, context.server), connection=context.server)
     if len(member.nodes) > 1 or any(node.ranges for node in member.nodes):
         if not group.by_id.keys() & {node.id for node in member.nodes}:
@@ -293,7 +299,7 @@ def _other_cluster(context: PlanContext) -> Member | None:
 
 
 def _clusters(context: PlanContext, hosts: Iterable[Host]) -> list[Member]:
-    """Return one node of each cluster that has slots."""
+    """Return one node of each cluster with slots that these hosts are in. This job's own host is skipped."""
     found: dict[str, Member] = {}
     for host in hosts:
         member = None if host is context.host else _identified(context, host)
@@ -308,7 +314,7 @@ def _identified(context: PlanContext, host: Host) -> Member | None:
 
 
 def _identify_once(host: Host, network: Network) -> Member | None:
-    """Return what a server says of itself, or None if it does not answer."""
+    """Connect to a host and return it as a Member, or None if it does not answer. `_identified` caches the result."""
     with closing(Session(network)) as session, suppress(Failure):
         return identify(host, session.connect(host.endpoint))
     return None

@@ -62,9 +62,10 @@ def reunite(_: Cause, case: Case) -> Actions:
 
 
 def _give_up_claims(case: Case) -> Iterator[Finding]:
-    """Warn of each primary that erases keys when the nodes meet, or raise Failure without --accept-loss.
+    """Check the primaries whose claim to some slots will lose to another node's once the nodes meet.
 
-    One that loses all its slots becomes a replica in the planned roles.
+    If one would then erase keys, raise Failure, or with --accept-loss yield a warning.
+    One that loses all its slots becomes a replica in `case.roles`.
     """
     for claim in lost_claims(case.group):
         loser = claim.loser
@@ -107,7 +108,10 @@ def close_slots(cause: Cause, case: Case) -> Actions:
 
 
 def load_library(cause: Cause, case: Case) -> Actions:
-    """Yield a step for each primary that lacks a library. Raise Failure if versions differ, or one has no functions."""
+    """Yield a step that loads the cause's function library, for each primary that lacks it.
+
+    Raise Failure if the primaries have different versions of it, or if one runs a release without functions.
+    """
     if not cause.details:
         raise Failure("remedis does not choose between two versions of a library")
     library, code, lacking = cause.details
@@ -121,9 +125,11 @@ class Meet(Action):
     """Tell each node where the others are now."""
 
     def effects(self) -> Sequence[Effect]:
+        """Return one change: what the nodes know of each other goes from "out of date" to "up to date"."""
         return [Change("what the nodes know of each other", "out of date", "up to date")]
 
     def plan_items(self) -> Sequence[bytes]:
+        """Return the one fixed item "the nodes meet"."""
         return [b"the nodes meet"]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
@@ -161,6 +167,7 @@ class Rescue(Action):
     primary: str
 
     def effects(self) -> Sequence[Effect]:
+        """Return the replica's change of role, to primary."""
         return [Change(self.replica, f"replica of {self.primary}", "primary")]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
@@ -179,6 +186,7 @@ class ForgetRetired(Action):
     node_id: str
 
     def effects(self) -> Sequence[Effect]:
+        """Return the dead node's change from "a member" to "removed"."""
         return [Change(self.name, "a member", "removed")]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
@@ -205,6 +213,7 @@ class LoadLibrary(Action):
     code: bytes
 
     def effects(self) -> Sequence[Effect]:
+        """Return the library's change from "missing" to "loaded" on this primary."""
         return [Change(f"library {self.library.decode(errors='replace')} on {self.primary}", "missing", "loaded")]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
@@ -244,7 +253,10 @@ def _candidates(cluster: Group) -> list[Member]:
 
 
 def _not_in_sync(names: Sequence[str], cluster: Group) -> str | None:
-    """Return a reason to wait while these nodes have several primaries, or one is unhealthy or follows an outsider."""
+    """Return a reason to wait until the nodes `names` form one healthy shard, or None once they do.
+
+    They do not while several are primaries, or one is unhealthy or follows a node that is not their primary.
+    """
     shard = [cluster.member(name) for name in names]
     primaries = [member.name for member in shard if member.is_primary]
     behind = [each for each in shard if not each.is_healthy or cluster.primary_of(each) not in (None, *primaries)]
@@ -294,5 +306,5 @@ def _holds_more(replica: Member, primary: Member) -> bool:
 
 
 def _is_as_it_started(primary: Member) -> bool:
-    """Return whether a primary holds nothing but what it has loaded from its files."""
+    """Return whether a primary is empty, or its replication offset shows no write since it loaded its files."""
     return primary.offset < int(primary.info["second_repl_offset"]) or not primary.server.key_count()

@@ -38,10 +38,14 @@ class BackUpData(Action):
     host: Host
 
     def effects(self) -> Sequence[Effect]:
+        """Return one change, which says that the host's data files are backed up."""
         return [Change(f"data files of {self.host.name}", None, "backed up")]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
-        """Copy the data files to a new folder, and say how to use them. Raise Failure if there is no room."""
+        """Copy the stopped server's AOF and dump to a new folder in its `dir`. Raise Failure if there is no room.
+
+        Yield the change, and a warning that says how to get keys back from that folder.
+        """
         machine, stopped = context.machine_of(self.host), StoppedServer(context, self.host)
         if not (files := stopped.data_files()):
             return

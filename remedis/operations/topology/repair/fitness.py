@@ -41,9 +41,10 @@ def drawbacks_of(member: Member, shard: Sequence[Member]) -> Drawbacks:
 
 
 def check_promotion(replica: Member, shard: Sequence[Member], to: str | None) -> Iterator[Finding]:
-    """Raise Failure if another replica may have sounder data than this one, or if it would evict many keys as primary.
+    """Raise Failure if a replica is unfit to be promoted, and yield warnings for lesser doubts.
 
-    If --to (`to`) names it, the first gives only a warning. Also warn if it is at its maxmemory, or lacks logins.
+    It is unfit if it would evict many keys as a primary, or if another in `shard` may have sounder data. The second is
+    only a warning if `to`, the value of --to, names it. So are a full maxmemory, and logins that it lacks.
     """
     yield from _check_data(replica, shard, is_chosen=replica.name == to)
     memory = Memory.of(replica.server)
@@ -68,9 +69,10 @@ def check_promotion(replica: Member, shard: Sequence[Member], to: str | None) ->
 
 
 def _check_data(replica: Member, shard: Sequence[Member], *, is_chosen: bool) -> Iterator[Finding]:
-    """Warn if a replica has clearly fewer keys than another, or is writable.
+    """Check that a replica to promote is read-only, and does not have clearly fewer keys than another in `shard`.
 
-    Raise Failure instead if another replica has no such drawback, unless the operator has chosen this one.
+    If it fails that and a better replica exists, raise Failure. Yield only a warning if there is no better one, or if
+    --to names this one (`is_chosen`).
     """
     if fuller := _fuller_copy(replica, shard):
         lack = (
@@ -96,7 +98,7 @@ def _read_only_peers(replica: Member, shard: Sequence[Member]) -> Iterator[Membe
 
 
 def _fuller_copy(replica: Member, shard: Sequence[Member]) -> Member | None:
-    """Return a replica that is not ahead of this one, and yet has clearly more keys.
+    """Return a read-only replica of `shard` that is not ahead of this one and yet has clearly more keys, or None.
 
     No offset counts what a replica has evicted, or what a client has deleted there.
     """

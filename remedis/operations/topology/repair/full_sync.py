@@ -62,7 +62,10 @@ def check_sync_from(primary: Member) -> Iterator[Finding]:
 
 
 def _require_harmless(case: Case, replica: Member, primary: Member) -> None:
-    """Raise Failure unless the replica could sync anew, and its primary would take writes meanwhile."""
+    """Raise Failure if a full sync of the replica would fail, or would make its primary refuse writes meanwhile.
+
+    It needs a fitting release, a working login and enough databases. The replica must also allow CONFIG.
+    """
     if not replica.server.config("port"):
         raise Failure(
             "CONFIG is hidden there, so its count of errors cannot be reset. Restart it without its data files"
@@ -87,6 +90,7 @@ class _NoteGaps(Action):
     replica: str
 
     def plan_items(self) -> Sequence[bytes]:
+        """Return one item, which names the replica that gets a full sync."""
         return [f"{self.replica}: full sync".encode()]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:

@@ -54,6 +54,7 @@ class _Treated:
     """The causes that a job has met, by code and host."""
 
     def __init__(self) -> None:
+        """Start with no cause seen or cured, no member's run id noted, and no cure refused."""
         self.seen: set[tuple[str, str]] = set()
         self.cured: dict[tuple[str, str], Cause] = {}
         self.passed_over: set[str] = set()
@@ -95,6 +96,7 @@ class Repair(Operation[Action]):
     )
 
     def lock_name(self) -> str | None:
+        """Return TOPOLOGY_LOCK, so that no other task changes the group's roles during a repair."""
         return TOPOLOGY_LOCK
 
     def prepare(self, run: Run, hosts: Sequence[Host]) -> None:
@@ -103,7 +105,11 @@ class Repair(Operation[Action]):
         prepare_archive(run, self.archive, for_replaced=True)
 
     def plan(self, context: PlanContext) -> Actions:
-        """Yield each cause with its cure or refusal. Raise Failure if the group is broken and no cause is found."""
+        """Diagnose the group, and yield a warning for each cause of a fault, followed by the steps that cure it.
+
+        A cure that is refused gives a critical finding instead. Steps that save roles and restore settings come last.
+        Raise Failure if the group is broken and no cause is found, or if --to does not fit the group.
+        """
         treated = context.job.kept(_Treated)
         group, causes = yield from _diagnose(context, treated)
         chosen = group.find(self.to) if self.to else None
@@ -183,7 +189,10 @@ class Repair(Operation[Action]):
             yield Finding("node-down", "warning", member.name, "does not answer, and the group serves without it")
 
     def summarise(self, counts: Mapping[str, int], check: bool) -> str:
-        """Return the faults repaired, the keys saved and any warning of an old primary, or that nothing was wrong."""
+        """Return the result's message: how many faults were repaired and keys archived, or "nothing to repair".
+
+        It warns if an old primary may still be serving. It is empty if faults were found and none was repaired.
+        """
         if counts["causes"]:
             saved = f"; saved {count(counts['archived_keys'], 'key')}" if counts["archived_keys"] else ""
             unseen = f"; make sure that the old primary is stopped: it {_MAY_BE_SERVING}" * bool(
@@ -196,7 +205,11 @@ class Repair(Operation[Action]):
 
 
 def _finish(case: Case, treated: _Treated) -> Actions:
-    """Yield what comes after the cures: the steps that save roles and give settings back, and the last findings."""
+    """Yield the steps that follow the cures: saving changed roles and, unless a cure was refused, restoring settings.
+
+    Also warn of each silent server that may still be a primary. Then yield the planned table of roles or, if there was
+    no fault, findings on stranded keys.
+    """
     treated.passed_over.update(case.passed_over)
     for name in sorted(treated.passed_over):
         yield Tally(unseen_servers=1)
@@ -231,9 +244,10 @@ def _require_chosen_primary(chosen: Member | None) -> None:
 
 
 def _limits_of_the_picture(case: Case, *, is_broken: bool) -> Iterator[Finding]:
-    """Yield findings for another primary that may belong to this group, and for each primary at its maxmemory.
+    """Yield a warning if another primary may belong to this group, and a note for each primary at its maxmemory.
 
-    Such a primary may evict keys to make room for our own commands.
+    A full primary may evict keys to make room for our own commands.
+    Unless this group `is_broken`, only the first of the selected groups concerned gives the warning.
     """
     context, group = case.context, case.group
     own = (group.primaries or group.live or context.members)[0].name
@@ -248,7 +262,10 @@ def _limits_of_the_picture(case: Case, *, is_broken: bool) -> Iterator[Finding]:
 
 
 def _unmet(context: PlanContext, treated: _Treated, group: Group) -> str | None:
-    """Return what is still wrong after the cures. Raise PlanAgain for a new cause, and Failure after a restart."""
+    """Return what is still wrong with the group after the cures, or None if nothing is.
+
+    Raise PlanAgain for a cause that no plan has seen, and Failure if a member has restarted during the repair.
+    """
     if fallen := treated.fallen_member(group):
         return fallen
     causes = causes_of(group, context)
@@ -292,7 +309,7 @@ def _report(group: Group, context: PlanContext, treated: _Treated) -> Iterator[E
 
 
 def _diagnose(context: PlanContext, treated: _Treated) -> Generator[Event, None, tuple[Group, list[Cause]]]:
-    """Return a picture and its causes, once the group has had the time in which it may heal itself.
+    """Return the group's state and the causes of its faults, after waiting for faults that may pass by themselves.
 
     Yield a warning if it has got a primary meanwhile, since such a failover can lose writes.
     Raise Failure if a member has restarted since an earlier plan of this job, or has gone down and stays so.
@@ -333,9 +350,10 @@ def _diagnose(context: PlanContext, treated: _Treated) -> Generator[Event, None,
 
 
 def _foreseen_refusals(causes: Sequence[Cause], case: Case) -> dict[str, str]:
-    """Return why each cure would refuse, by the code of its cause. Nothing is changed.
+    """Plan the cures as a dry run, and return the message of each that would be refused, by the code of its cause.
 
-    The result is empty unless one of several causes has a cure that lets roles change, which must then wait.
+    That is done only if there are several causes and one is in FREES_ROLES, since its cure must wait after a refusal.
+    Otherwise the result is empty.
     """
     refusals, rehearsal = {}, replace(case, roles=dict(case.roles), passed_over=[])
     if len(causes) > 1 and any(cause.code in FREES_ROLES for cause in causes):

@@ -48,7 +48,7 @@ def lasting_ailments(group: Group, roles: Roles) -> list[str]:
 
 
 def _refusal(primary: Member, replicas: int) -> str | None:
-    """Return a sentence on why a primary with so many replicas refuses writes, if it does."""
+    """Return a sentence on why a primary would refuse writes if it had this number of `replicas`, or None."""
     refusal = refusal_of_writes(primary, replicas)
     return refusal and f"{primary.name} refuses writes: {refusal}"
 
@@ -93,7 +93,10 @@ def _lack_of_sentinels(group: Group) -> str | None:
 
 
 def _cluster_ailment(group: Group) -> str | None:
-    """Return why a cluster does not serve: unowned slots, a node that is alone or says down, or a bad address."""
+    """Return why a cluster does not serve, or None if it does.
+
+    Slots may lack a live owner. Or a node has forgotten others, says that the cluster is down, or has a bad address.
+    """
     if is_spare(group):
         return None
     if unserved := group.owners.count(""):

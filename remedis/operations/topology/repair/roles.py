@@ -42,7 +42,11 @@ _RESPELL_EVERY = 0.7  # seconds
 
 
 def one_primary(cause: Cause, case: Case) -> Actions:
-    """Yield the steps that leave one primary, which all follow. Raise Failure if that is unsafe or needs a flag."""
+    """Yield the steps that leave a group outside a cluster with one primary, which all other servers follow.
+
+    They detach stray servers, archive their keys, promote a server if needed, and repoint Sentinels and replicas.
+    Warn of what that may lose. Raise Failure if it is unsafe, or needs --to, --archive or --accept-loss.
+    """
     group, roles = case.group, case.roles
     if not cause.task:
         raise Failure(cause.evidence)
@@ -159,7 +163,11 @@ def _loss(group: Group, primary: str) -> str:
 
 
 def _consequences(case: Case, primary: str, plan: Sequence[Mending]) -> Iterator[Finding]:
-    """Yield findings on what the plan may cost: lost writes, unsaved copies, and clients that are not told."""
+    """Yield findings on what it may cost to make `primary` the only primary by this plan.
+
+    They cover lost writes, functions and replicas' keys, an old primary's return, and clients that are not told.
+    Raise Failure if `primary` lacks the memory for a sync.
+    """
     group = case.group
     if may_lose_writes(group, plan):
         yield Finding("writes-may-be-lost", "warning", primary, _loss(group, primary))
@@ -217,13 +225,18 @@ class _ChangeRole(Action):
     after: str
 
     def effects(self) -> Sequence[Effect]:
+        """Return the server's change from its old role to its new one."""
         return [Change(self.planned.name, self.before, self.after)]
 
     def plan_items(self) -> Sequence[bytes]:
+        """Return one item, with the server's name and its new role."""
         return [f"{self.planned.name}: {self.after}".encode()]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
-        """Note that the server's role is unsaved, and then change it."""
+        """Change the server's role by `_change` and `_after_change`, and yield any warnings and the change.
+
+        First record that the role is not in its config file yet, so that a later step or run saves it.
+        """
         group = look(context)
         member = group.member(self.planned.name)
         context.records.put(member.server, UNSAVED_ROLE, True)
@@ -250,7 +263,7 @@ class _Detach(_ChangeRole):
     primary: str  # the one that it is to rejoin
 
     def _change(self, context: ApplyContext, group: Group, member: Member) -> None:
-        """Point the server at an address where nothing listens."""
+        """Send REPLICAOF with an address where nothing listens, so the server keeps its data and refuses writes."""
         context.writable(member.server).call("REPLICAOF", parking_addresses(self.primary)[0], 0)
 
 
@@ -325,7 +338,7 @@ class _SaveCopy(Action):
     accept_loss: bool
 
     def effects(self) -> Sequence[Effect]:
-        """Return the saving of the keys, or nothing without an archive."""
+        """Return one change, which says that the server's differing keys go to the archive. [] without --archive."""
         return (
             [Change(f"keys of {self.server} that {self.primary} lacks or holds otherwise", None, f"in {self.archive}")]
             if self.archive
@@ -333,7 +346,10 @@ class _SaveCopy(Action):
         )
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
-        """Save the keys. On a failure that leaves the server detached for good, warn that it refuses writes."""
+        """Archive the keys that the primary lacks or holds otherwise, and yield the progress and the counts.
+
+        Before a Failure that leaves the server detached is raised again, yield a warning that it refuses writes.
+        """
         try:
             yield from self._save(context)
         except Failure as failure:

@@ -153,9 +153,11 @@ class _GivePassword(Action):
     password: str
 
     def effects(self) -> Sequence[Effect]:
+        """Return the change of the Sentinel's login, without either password."""
         return [Change(f"login of {self.sentinel}", "an old one", "the servers' own")]
 
     def plan_items(self) -> Sequence[bytes]:
+        """Return one item, which names the Sentinel whose login changes."""
         return [f"{self.sentinel}: login".encode()]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
@@ -194,9 +196,11 @@ class _Rename(Action):
     names: dict[str, str]  # by command. They are secrets
 
     def effects(self) -> Sequence[Effect]:
+        """Return a change for each renamed command. The new names are secrets, and are not shown."""
         return [Change(f"{command} of {self.sentinel}", "its old name", "the servers' name") for command in self.names]
 
     def plan_items(self) -> Sequence[bytes]:
+        """Return one item for each renamed command, with the Sentinel's name and the command's usual name."""
         return [f"{self.sentinel}: {command}".encode() for command in self.names]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
@@ -218,15 +222,18 @@ class _NamePrimary(Action):
     primary: str
 
     def effects(self) -> Sequence[Effect]:
+        """Return the change from the primary that the Sentinels name now to the one that they are to name."""
         return [Change("the primary that Sentinel names", self.before, self.primary)]
 
     def plan_items(self) -> Sequence[bytes]:
+        """Return one item, with the primary that the Sentinels are to name."""
         return [f"Sentinel names {self.primary}".encode()]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
-        """Publish the hello message to each live Sentinel. Raise PlanAgain if another server is a primary now.
+        """Publish a hello message that names the primary to each live Sentinel. Raise PlanAgain if it has a rival now.
 
-        Unlike a failover of their own, this has no server save its role or drop its clients. So we see to that.
+        Unlike a Sentinel failover, that saves no role and drops no client. So record the roles that need saving, and
+        disconnect the former primary's clients.
         """
         group = look(context)
         primary, sentinels = group.member(self.primary), group.live_sentinels
@@ -262,9 +269,11 @@ class _Reset(Action):
     after: int
 
     def effects(self) -> Sequence[Effect]:
+        """Return the change in the number of other Sentinels that this one knows."""
         return [Change(self.sentinel, f"knows {count(self.before, 'other Sentinel')}", f"knows {self.after:,}")]
 
     def plan_items(self) -> Sequence[bytes]:
+        """Return one item, which names the Sentinel to reset."""
         return [f"{self.sentinel}: reset".encode()]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
@@ -275,7 +284,7 @@ class _Reset(Action):
 
 
 def _reset(context: ApplyContext, name: str) -> Iterator[Event]:
-    """Have a Sentinel forget all but the primary, and wait until it has found the live ones again."""
+    """Send SENTINEL RESET to the Sentinel `name`, and wait until it knows the live replicas and Sentinels again."""
     sentinel = _sentinel(look(context), name)
     context.writable(sentinel.server).call("SENTINEL", "RESET", sentinel.service)
     yield from wait_for(context, lambda group: _unmet(group, name))

@@ -56,6 +56,7 @@ class KillScript(Action):
     host: Host
 
     def effects(self) -> Sequence[Effect]:
+        """Return the server's change from "busy with a script" to "script ended"."""
         return [Change(self.host.name, "busy with a script", "script ended")]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
@@ -128,7 +129,10 @@ def mend_and_start(cause: Cause, case: Case) -> Actions:
 
 
 def _primary_at_start(case: Case, member: Member, stopped: StoppedServer) -> Host | None:
-    """Return the server that a stopped one would follow."""
+    """Return the primary that a stopped server would follow once started, or None if it would follow none we know.
+
+    A cluster node's comes from the cluster, and any other's from `replicaof` in its config file.
+    """
     if member.node:
         followed = case.group.members.get(case.group.primary_of(member) or "")
         return followed.host if followed else None
@@ -184,7 +188,11 @@ def _loss_as_replica(case: Case, primary: Host) -> str | None:
 
 
 def _loss_as_primary(case: Case, member: Member, fellows: Sequence[Member]) -> str | None:
-    """Return why a stopped primary must not start: another server may hold writes that its AOF lacks."""
+    """Return why a stopped primary must not start, or None if it may. `fellows` are those that may hold its data.
+
+    A fellow may have writes that the AOF lacks. So one that runs forbids the start. One that is down forbids it too,
+    unless --accept-loss is given or --to names this server.
+    """
     if running := sorted((each for each in fellows if each.info), key=lambda each: not each.is_primary):
         other = running[0]
         if member.node:
@@ -212,9 +220,11 @@ class MendAof(Action):
     damage: Damage
 
     def effects(self) -> Sequence[Effect]:
+        """Return the change in the AOF's size, in bytes."""
         return [Change(self.damage.path, self.damage.sound + self.damage.lost, self.damage.sound, "bytes")]
 
     def plan_items(self) -> Sequence[bytes]:
+        """Return one item, with the AOF's path, its host, and the byte at which it is cut."""
         return [f"cut {self.damage.path} of {self.host.name} at {self.damage.sound}".encode(errors="surrogateescape")]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
@@ -240,13 +250,18 @@ class Start(Action):
     primary: Host | None  # the one that it will follow
 
     def effects(self) -> Sequence[Effect]:
+        """Return the server's change from "stopped" to "running"."""
         return [Change(self.host.name, "stopped", "running")]
 
     def plan_items(self) -> Sequence[bytes]:
+        """Return one item, which names the server to start."""
         return [f"start {self.host.name}".encode()]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
-        """Run the restart command unless the server is up by now, and wait for it. On failure, quote its log."""
+        """Run the restart command unless the server is up by now, and wait until it has loaded its data.
+
+        Raise Failure if the command fails, or if the server does not come back. Then its log's reason is added.
+        """
         if self.primary and self.primary.name not in look(context).members:  # a stopped replica shows no group
             Survey.of(context).include(self.primary)
         member = look(context).members.get(self.host.name)
@@ -270,7 +285,11 @@ class Start(Action):
 
 
 def mend_sync(cause: Cause, case: Case) -> Actions:
-    """Yield the steps that give a replica a working login, or detach one that is too old. Refuse any other fault."""
+    """Yield the steps that give a replica whose sync fails a working login, after archiving keys that it would lose.
+
+    A replica whose release is too old is only detached. If the primary seems emptied, --to can choose another.
+    Raise Failure after a detach, for any other fault, if no login is known, or if a needed flag is missing.
+    """
     group = case.group
     replica = group.members[cause.host]
     primary = group.members[group.primary_of(replica) or ""]
@@ -299,9 +318,10 @@ def mend_sync(cause: Cause, case: Case) -> Actions:
 
 
 def _keep_keys_behind(case: Case, replica: Member, primary: Member) -> Actions:
-    """Yield the steps that keep the keys of the servers behind a replica, which its sync reaches too.
+    """Yield the steps that archive the keys of a replica's own replicas, at any depth, since its sync erases those too.
 
-    Those count that have more keys than it, or take writes. Raise Failure if one needs --archive.
+    Only those count that have more keys than it, or take writes.
+    Raise Failure if one needs --archive or --accept-loss, as `_keep_its_keys` does.
     """
     chain = [replica]
     for member in chain:
@@ -348,6 +368,7 @@ class _LookAgain(Action):
     """Asks for a new plan, since a replica's login may fail at its new primary too."""
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
+        """Raise PlanAgain, so that the group is diagnosed anew under its new primary."""
         raise PlanAgain("the replicas have another primary")
 
 
@@ -361,10 +382,11 @@ class Detach(Action):
     replica: Member
 
     def effects(self) -> Sequence[Effect]:
+        """Return the replica's change from "asks for full syncs" to "detached until it restarts"."""
         return [Change(self.replica.name, "asks for full syncs", "detached until it restarts")]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
-        """Set a masteruser that no primary knows."""
+        """Stop the replica's syncs by a live masteruser that no primary knows, with a masterauth if it has none."""
         server = context.writable(self.replica.server)
         if not server.setting("masterauth"):  # without one, a replica does not log in
             server.call("CONFIG", "SET", "masterauth", DETACHED)
@@ -382,6 +404,7 @@ class SetLogin(Action):
     password: str
 
     def effects(self) -> Sequence[Effect]:
+        """Return the change of the replica's masterauth, with the password hidden."""
         return [Change(f"{self.replica.name} masterauth", "refused", HIDDEN if self.password else "")]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:

@@ -38,6 +38,7 @@ class SaveReplica(Action):
     accept_loss: bool
 
     def effects(self) -> Sequence[Effect]:
+        """Return one change, which says that the replica's keys that differ from the primary's go to the archive."""
         subject = f"keys of {self.replica} that {self.primary} lacks or holds otherwise"
         return [Change(subject, None, f"in {self.archive}")]
 
@@ -86,8 +87,9 @@ def save_copy(
 
 
 def _what_may_have_emptied(primary: Member, before: Mapping[str, int]) -> str | None:
-    """Return, as a phrase, what may have replaced a server's data since it had these counts of commands, or None.
+    """Return a phrase such as "was flushed" if the primary may have lost its data, and else None.
 
+    `before` has its earlier numbers of calls, by command. A flush, a new role or reset statistics since then count.
     Its number of keys does not tell, as it refills.
     """
     now = primary.server.command_calls()
@@ -131,7 +133,10 @@ def _alone(context: PlanContext, member: Member, db: int) -> PlanContext:
 
 
 def _lacking(page: KeyPage, target: KeyReader, clocks: Clocks) -> KeyPage:
-    """Return the part of the page that the target lacks, or is not seen to hold alike."""
+    """Return the keys of `page` that the server of `target` lacks, or is not seen to hold with the same content.
+
+    `clocks` relates the two servers' clocks, for the comparison of expiry times.
+    """
     places = dict(zip(page.keys, range(len(page)), strict=True))
     for held in target.read(page.keys):
         if isinstance(held, KeyPage):
@@ -142,7 +147,10 @@ def _lacking(page: KeyPage, target: KeyReader, clocks: Clocks) -> KeyPage:
 
 
 def _differs(key: LiveKey, target: KeyReader, clocks: Clocks) -> Generator[Progress, None, bool]:
-    """Return whether a key is absent or different on the primary, or cannot be compared with it."""
+    """Return whether a key is absent or different on the primary that `target` reads, or cannot be compared there.
+
+    `clocks` relates the two servers' clocks, for the comparison of expiry times. Progress is yielded meanwhile.
+    """
     try:
         return bool((yield from compare_keys(key, target.whole_key(key.key), clocks)))
     except ElementTooLarge:

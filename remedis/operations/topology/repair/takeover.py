@@ -73,6 +73,7 @@ class BarFromElection(Action):
     names: Sequence[str]
 
     def effects(self) -> Sequence[Effect]:
+        """Return a change for each replica, which says that it is not elected until the repair is finished."""
         return [Change(name, "may be elected", "is not elected until the repair is finished") for name in self.names]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
@@ -95,11 +96,12 @@ class Replace(Action):
     is_elected: bool  # by the cluster itself, so that there is only the wait
 
     def effects(self) -> Sequence[Effect]:
+        """Return the successor's change from replica to primary. It says so if the cluster's own election does that."""
         role = "primary, by the cluster's own election" if self.is_elected else "primary"
         return [Change(self.successor, f"replica of {self.primary}", role)]
 
     def plan_items(self) -> Sequence[bytes]:
-        """Return the replacement, or nothing if the cluster's own election makes it."""
+        """Return one item that names the successor and the old primary, or none if the cluster elects by itself."""
         return () if self.is_elected else [f"{self.successor} replaces {self.primary}".encode()]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:

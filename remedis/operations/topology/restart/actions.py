@@ -51,9 +51,11 @@ class _RestartStep(Action):
     host: Host
 
     def effects(self) -> Sequence[Effect]:
+        """Return the host's change from "running" to "restarted", and a count of one restart."""
         return [Change(self.host.name, "running", "restarted"), Tally(restarted=1)]
 
     def plan_items(self) -> Sequence[bytes]:
+        """Return one item, which names the host to restart."""
         return [f"restart {self.host.name}".encode()]
 
     def _not_restarted(self, group: Group) -> str | None:
@@ -64,7 +66,7 @@ class _RestartStep(Action):
         return None if self.goal.is_restarted(name, server) else f"{name} is still the same process"
 
     def _await_earlier_command(self, context: ApplyContext) -> Generator[Event, None, Group]:
-        """Wait for a restart command that a killed run may have sent, and return a picture once the group has settled.
+        """Wait for a restart command that a killed run may have sent, and return the group once it has settled.
 
         Raise PlanAgain if the host has been restarted meanwhile, and TransientError if it does not answer.
         """
@@ -82,9 +84,10 @@ class _RestartStep(Action):
         return group
 
     def _restart(self, context: ApplyContext, before: Group, log: ServerLog) -> Generator[Event, None, Group]:
-        """Run the restart command, wait until the host answers as a new process, and return the picture then.
+        """Run the restart command, wait until the host answers as a new process, and return the group as it is then.
 
         Raise Failure if the command fails, the host does not come back, or another server restarts meanwhile.
+        `before` is the group before the restart. A failure quotes the end of the host's `log`.
         """
         name = self.host.name
         servers = answering(before)
@@ -148,7 +151,11 @@ class RestartServer(_RestartStep):
             raise PlanAgain(f"{name} came back as {restarted.release}")
 
     def _as_replica(self, context: ApplyContext, group: Group, log: ServerLog) -> Generator[Event, None, Group]:
-        """Save a replica's role, restart it, and return a picture after its sync. Raise Failure if it lacks keys."""
+        """Save a replica's role, rewrite its AOF if it has one, restart it, and return the group once it is in sync.
+
+        If it comes back as a primary, make it follow again. Raise Failure if its role cannot be saved, or if it then
+        cannot load its primary's dump, does not catch up, or lacks keys.
+        """
         name = self.host.name
         member = group.member(self.host.name)
         primary = group.member(self.primary or "")
@@ -179,7 +186,10 @@ class RestartServer(_RestartStep):
         return group
 
     def _alone(self, context: ApplyContext, group: Group, log: ServerLog) -> Generator[Event, None, Group]:
-        """Restart a primary without a failover, and return a picture. Raise Failure if it would lose or lost data."""
+        """Restart a primary that has no replica, after saving its data, and return the group once it has settled.
+
+        Yield a count of its downtime. Raise Failure if it has data and saves none to disk, or comes back without it.
+        """
         name = self.host.name
         member = group.member(self.host.name)
         if not is_durable(member):
@@ -228,7 +238,10 @@ class RestartServer(_RestartStep):
         return held
 
     def _give_the_role_back(self, context: ApplyContext) -> Iterator[Event]:
-        """Run the `take_back` steps if the server is still healthy. A failure of theirs is ignored."""
+        """Run the `take_back` steps, which make this server the primary again after its restart command has failed.
+
+        They run only if the server is still healthy. A failure of theirs is ignored.
+        """
         with suppress(Failure, PlanAgain):
             if look(context).member(self.host.name).is_healthy:
                 for action in self.take_back:
@@ -270,9 +283,9 @@ def require_same_node(context: PlanContext, group: Group) -> None:
 
 
 def unverified_restarts(context: PlanContext, group: Group, goal: RestartGoal) -> Iterator[Finding]:
-    """Yield a finding for each server without a replica that has restarted, and was never seen with its data.
+    """Yield a finding for each server without a replica that has restarted, and whose data was not verified after.
 
-    It is critical if the server lacks that data now. Otherwise remedis had ended after it sent the restart command.
+    It is critical if the server lacks data that it had before. Otherwise it is a warning that writes may be lost.
     """
     for member in group.live:
         old = goal.run_ids.get(member.name)

@@ -112,7 +112,10 @@ def check_server(context: PlanContext, group: Group, member: Member, roles: Role
 
 
 def _downtime(group: Group, member: Member) -> str:
-    """Return in words what is away while a primary without a replica restarts: its keys, or the whole cluster."""
+    """Return the warning text that a primary has no replica, so that its keys are away during its restart.
+
+    With cluster-require-full-coverage, the text adds that a long restart stops all shards.
+    """
     message = "has no replica, so its keys are away until it has loaded them"
     if len(group.primaries) > 1 and member.server.setting("cluster-require-full-coverage") == "yes":
         timeout = format_duration(int(member.server.setting("cluster-node-timeout") or 0) / 1000)
@@ -246,7 +249,7 @@ def _lost_commands(files: ConfigFiles, member: Member, primary: Member | None) -
 
 
 def _needs_replicas_at_start(files: ConfigFiles, member: Member) -> bool:
-    """Return whether a server would refuse writes after a restart, until replicas have connected."""
+    """Return whether min-replicas-to-write in its files would make a restarted server refuse writes while alone."""
     needed = files.at_start("min-replicas-to-write") or "0"
     lag = files.at_start("min-replicas-max-lag")
     return needed != "0" and lag != "0" and (not member.node or bool(member.node.ranges))
@@ -336,7 +339,10 @@ def _check_settings(context: PlanContext, files: ConfigFiles, member: Member) ->
 
 
 def _require_room_to_grow(member: Member, name: str) -> None:
-    """Raise Failure if a primary without a replica might not fit in its maxmemory once the setting `name` changes."""
+    """Raise Failure if a primary without a replica might not fit in its maxmemory once the setting `name` changes.
+
+    That is a setting by which keys can grow, such as an encoding limit. The worst growth is assumed.
+    """
     memory = Memory.of(member.server)
     growth = int(member.server.info("memory").get("used_memory_dataset", memory.used)) * (MOST_GROWTH - 1)
     if member.is_primary and not member.has_replicas and memory.limit and growth > memory.free:

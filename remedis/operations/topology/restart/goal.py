@@ -39,7 +39,11 @@ class RestartGoal:
 
     @classmethod
     def resolve(cls, context: PlanContext, group: Group, roles: Roles, earlier: Any) -> Self:
-        """Return the goal for the selected servers, keeping what is still valid of an unfinished run's goal."""
+        """Return the goal for the selected servers: the run ids to replace, and the primary that gets its role back.
+
+        `earlier` is an unfinished run's goal as a dict, if any. What is still valid of it is kept.
+        Raise Failure if a primary that lent its role in such a run is now apart from its replicas.
+        """
         servers = _selected(context, group)
         kept = cls(**earlier) if earlier else cls._released(context, servers)
         lent = context.records.get(context.keyspace, LENT_ROLE, _KEPT_FOR)
@@ -98,7 +102,7 @@ class RestartGoal:
         return {"primary": self.primary, "since": self.since, "regrouped": self.regrouped}
 
     def _is_outdated(self, context: PlanContext, member: Member) -> bool:
-        """Return whether a server needs another restart, for a program or a setting that is newer than the goal."""
+        """Return whether a restarted server needs another restart, since its program or files have changed again."""
         installed = installed_release(context, member.host, member.server)
         if installed and str(installed) not in (str(member.server.release), *self.releases.get(member.name, ())[1:]):
             return True
@@ -126,7 +130,10 @@ class RestartGoal:
 
 
 def _require_one_group(context: PlanContext, roles: Roles, lender: str, regrouped: list[str]) -> None:
-    """Raise Failure if a primary that has lent its role, and the servers that were its replicas, are apart now."""
+    """Raise Failure if `lender`, a primary that handed over in a restart, is now apart from its former replicas.
+
+    `regrouped` names it and those replicas. `roles` has the servers that are in the group now.
+    """
     replicas = [name for name in regrouped if name != lender]
     if lender in roles and (not replicas or roles.keys() & replicas):
         return
@@ -139,9 +146,10 @@ def _require_one_group(context: PlanContext, roles: Roles, lender: str, regroupe
 
 
 def _saved_settings(context: PlanContext, member: Member) -> dict[str, bool] | None:
-    """Map a digest of each name and value in a server's files to whether the server runs with that value.
+    """Return {digest: whether the server runs with that value}, for each setting in a server's config files.
 
-    Secrets and replicaof are left out. Return None if the files cannot be read.
+    A digest is a hash of the name and the saved value. Secrets and replicaof are left out.
+    Return None if the files cannot be read.
     """
     found = {}
     try:

@@ -31,9 +31,10 @@ _COMPACT = {
 
 
 def check_growth(context: PlanContext, files: ConfigFiles, member: Member) -> Iterator[Finding]:
-    """Raise Failure if a sample shows that a server's keys may not fit in its maxmemory once they are loaded anew.
+    """Raise Failure if a sample shows that a server's keys may not fit in its maxmemory after a restart.
 
-    Yield a finding instead if the keys may not be read.
+    A compact key grows as it is loaded if it is over an encoding limit, such as hash-max-listpack-entries.
+    Yield a note instead if the keys may not be read.
     """
     memory = Memory.of(member.server)
     bearable = max(memory.free, memory.reserve) if memory.evicts else memory.free
@@ -65,7 +66,11 @@ class _Unreadable(Exception):
 
 
 def _oversized(server: ReadOnlyServer, keys: int, limits: Mapping[str, int], *, may_read: bool) -> Counter[str]:
-    """Estimate, for each limit, the bytes of the compact keys above it in a database that has so many `keys`."""
+    """Estimate from a sample how many bytes are in compact keys that have more entries than their encoding limit.
+
+    `limits` and the result are by the setting's name. `keys` is the database's size, to which the sample is scaled.
+    Raise _Unreadable if a command is refused, or if a key must be read and `may_read` is false.
+    """
     found: Counter[str] = Counter()
     sampled = 0
     for names in _sample(server):
@@ -85,7 +90,7 @@ def _oversized(server: ReadOnlyServer, keys: int, limits: Mapping[str, int], *, 
 
 
 def _sample(server: ReadOnlyServer) -> Iterator[list[bytes]]:
-    """Yield the first pages of a SCAN."""
+    """Yield the key names of each of the first few pages of a SCAN. Raise _Unreadable if SCAN is not allowed."""
     cursor = b"0"
     for _ in range(_PAGES):
         if not (page := server.attempt("SCAN", cursor, "COUNT", _PAGE)):
@@ -97,7 +102,10 @@ def _sample(server: ReadOnlyServer) -> Iterator[list[bytes]]:
 
 
 def _each(server: ReadOnlyServer, command: tuple[str, ...], names: list[bytes]) -> list[bytes | int | None]:
-    """Return the command's reply for each key, or None for a key that has changed or moved."""
+    """Send the command for each key in `names`, and return the replies, with None for a key that changed or moved.
+
+    Raise _Unreadable if the command is not allowed.
+    """
     replies = server.each(command, names, allow=_UNAVAILABLE) if names else []
     if any(isinstance(reply, ErrorReply) and str(reply).startswith(("NOPERM", "ERR")) for reply in replies):
         raise _Unreadable(f"{' '.join(command)} is not allowed")

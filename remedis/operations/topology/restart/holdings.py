@@ -26,7 +26,7 @@ class Holdings:
 
     @classmethod
     def of(cls, member: Member) -> Self:
-        """Ask a server what it holds now."""
+        """Read a server's numbers of keys, a sample of their expiry times, its `dir`, and whether it has room."""
         databases = member.server.databases()
         keys, expiring = (sum(int(each[name]) for each in databases.values()) for name in ("keys", "expires"))
         expiries = []
@@ -40,10 +40,10 @@ class Holdings:
         )
 
     def loss(self, restarted: Member, *, is_late: bool = False) -> str | None:
-        """Return a message if the restarted server has another `dir` or too few keys, and else None.
+        """Return a message if the restarted server has lost data since these holdings were read, and else None.
 
-        It allows for keys that have expired, and for some that clients have deleted since.
-        With `is_late` the server has run unwatched for a while, so clients may have filled it and made it evict.
+        It may have another `dir`, too few keys, too little memory, or rejected commands in its AOF. Expired keys and a
+        few deletions are allowed for. With `is_late` it has run unwatched for a while, so evictions do not count.
         """
         folder = restarted.server.setting("dir")
         if (self.lasting or self.expiring) and folder and self.folder not in (None, folder):

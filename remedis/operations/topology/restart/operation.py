@@ -64,7 +64,7 @@ class Restart(GroupOperation):
     example: ClassVar[str] = "remedis restart --limit cache --check"
 
     def prepare(self, run: Run, hosts: Sequence[Host]) -> None:
-        """Raise UsageError if the inventory does not say how to restart a host."""
+        """Raise UsageError if a server has no restart command or service, or if a host has one and no file access."""
         for host in hosts:
             if not restart_script(host) and not host.sentinel_service:
                 raise UsageError(f"{host.name} needs redis_service or redis_restart_command in the inventory")
@@ -160,7 +160,10 @@ class Restart(GroupOperation):
 
 
 def _transitions(group: Group, roles: Roles, goal: RestartGoal, left: Sequence[str]) -> list[Transition]:
-    """Return the plan: finish an earlier run's work, restart those in `left`, and give the primary its role back."""
+    """Return the transitions that finish an earlier run, restart the servers `left`, and restore the old primary.
+
+    Raise Failure if a restart would leave a cluster without a majority of its primaries.
+    """
     names = [name for name in left if name in roles]
     require_quorum(group, roles, names)
     # First what a run that was cut off has left half done.

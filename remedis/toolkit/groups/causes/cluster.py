@@ -38,9 +38,10 @@ def cloned_nodes(cluster: Group, _: PlanContext) -> Iterator[Cause]:
 
 
 def moved_nodes(cluster: Group, _: PlanContext) -> Iterator[Cause]:
-    """Yield one cause if there are two nodes that each look for the other at an old address.
+    """Yield one `moved-nodes` cause if there are two nodes that each look for the other at an old address.
 
     If only one of the two is wrong, the other tells it the new address, so that is no cause.
+    The cure needs --accept-loss if a node would erase keys once they meet.
     """
     missed = {member: out_of_touch(member, cluster.live) for member in cluster.live if cluster.is_cluster}
     apart = [(one, other) for one, other in combinations(missed, 2) if other in missed[one] and one in missed[other]]
@@ -113,7 +114,11 @@ def lost_shards(cluster: Group, _: PlanContext) -> Iterator[Cause]:
 
 
 def open_slots(cluster: Group, _: PlanContext) -> Iterator[Cause]:
-    """Yield one cause if slots are in the middle of a move, or if some slots have no node that claims them."""
+    """Yield one `open-slots` cause if slots are open on a primary or on a replica alone, or if no node claims some.
+
+    `rebalance --repair` cures it. If their keys may be on a forgotten node, it takes `repair --accept-loss`, and
+    `details` has those slots.
+    """
     if not cluster.is_cluster:
         return
     # A node that answers has the last word on its own slots. The others do not notice when it drops one.
@@ -202,12 +207,15 @@ def lost_primaries(cluster: Group) -> list[Member]:
 
 
 def is_given_up(cluster: Group, member: Member) -> bool:
-    """Return whether every node that answers has missed this one for its whole cluster-node-timeout."""
+    """Return whether a member does not answer us, and every live node flags it as failing in CLUSTER NODES.
+
+    A node does so once it has missed the member for its whole cluster-node-timeout.
+    """
     return cluster.is_dead(member) and all(node.failing for node in _lines_about(cluster, member))
 
 
 def has_majority(cluster: Group) -> bool:
-    """Return whether over half of the slots' owners are still there."""
+    """Return whether over half of the primaries with slots still answer us, or are heard from by a live node."""
     return 2 * len(lost_primaries(cluster)) < len(slot_owners(cluster))
 
 
@@ -222,7 +230,10 @@ def has_votes(cluster: Group, primary: Member) -> bool:
 
 
 def bar_to_election(replica: Member) -> str | None:
-    """Return why a replica that has lost its primary does not stand for election, if it does not."""
+    """Return why a replica that has lost its primary will not start a failover, or None if nothing bars it.
+
+    The causes are cluster-replica-no-failover, another node at its primary's address, and data that is too old.
+    """
     if "nofailover" in replica.own.flags:
         return f"{replica.name} has cluster-replica-no-failover yes"
     if any(node.id == replica.own.primary_id and not node.has_address for node in replica.nodes):

@@ -20,9 +20,10 @@ _SYMPTOMS = ("no-primary", "split-brain", "orphan-replica", "sync-failing", "rep
 
 
 def foreign_primary(group: Group, _: PlanContext) -> Iterator[Cause]:
-    """Yield a cause where servers that the inventory puts together have no primary, and follow another service.
+    """Yield an `orphan-replica` cause where servers listed together have no primary, and one follows another service.
 
-    That is seen by redis_replica_of where no Sentinel answers, or else by the inventory's groups. Not in a cluster.
+    Listed together means by redis_replica_of, where no Sentinel answers, or else by their inventory groups.
+    A cluster yields nothing.
     """
     if group.is_cluster:
         return
@@ -34,7 +35,10 @@ def foreign_primary(group: Group, _: PlanContext) -> Iterator[Cause]:
 
 
 def foreign_watch(group: Group, _: PlanContext) -> Iterator[Cause]:
-    """Yield a cause where the Sentinels watch sets of servers that nothing else ties together."""
+    """Yield a `stale-sentinels` cause if the group's Sentinels watch two sets of servers that may be two services.
+
+    Nothing else ties those sets together, so no task cures it. The evidence says what to do by hand.
+    """
     sources = [each for each in group.live if each.is_primary or not each.is_healthy]  # the others only mirror these
     parts = Partition()
     for tie in _ties(group, sources):
@@ -122,10 +126,10 @@ def _foreign_links(group: Group, head: Member, fellows: Sequence[Member]) -> Ite
 
 
 def _links_out_of_their_listing(group: Group) -> Iterator[Cause]:
-    """Yield a cause for each replica that follows a server of other inventory groups, in place of one that is down.
+    """Yield a cause for each replica that seems to follow another service, while a server listed with it is down.
 
-    That needs data in its own inventory groups that never came from there, and no primary in them.
-    A server that the Sentinels name, or that redis_replica_of ties to them, is no other service.
+    The followed server is in other inventory groups. The replica's own groups have no primary, and hold data that
+    never came from that server. One that the Sentinels name, or that redis_replica_of ties to it, does not count.
     """
     stated = {each.name: head for head, fellows in _stated_groups(group).items() for each in fellows}
     for gone in (each for each in group.absent if each.host.listed):
@@ -143,7 +147,10 @@ def _links_out_of_their_listing(group: Group) -> Iterator[Cause]:
 
 
 def _foreign_link(replica: Member, followed: Member, state: str, cure: str) -> Cause:
-    """Return the cause that a replica may follow another service. `state` says why, and `cure` what to do if so."""
+    """Return an `orphan-replica` cause that says that `replica` follows `followed`, which may be another service.
+
+    `state` is a phrase on the replica, such as 'is meant to be a primary'. `cure` tells the operator what to do.
+    """
     evidence = (
         f"{replica.name} {state}. It follows {followed.name}, which may be another service. If so, {cure}, and "
         f"run `remedis repair`. If not, set redis_replica_of={followed.name} for {replica.name}"

@@ -33,9 +33,10 @@ _SYMPTOMS = ("replica-lag", "no-replica", "writes-refused", "sync-failing", "fai
 
 
 def unplaced_primary(group: Group, context: PlanContext) -> Iterator[Cause]:
-    """Yield a cause if a primary that nothing ties to this group may yet be a part of it.
+    """Yield a `split-brain` cause if a primary outside this group may belong to it, as after a move or a restart.
 
-    No role may change until the inventory says where that primary belongs.
+    The doubt comes from sorting the hosts into groups. No role may change until the inventory says where that
+    primary belongs, so no task cures it.
     """
     if doubt := doubt_about(context.members):
         explains = ("no-primary", "split-brain", "orphan-replica", "stale-sentinels")
@@ -43,7 +44,10 @@ def unplaced_primary(group: Group, context: PlanContext) -> Iterator[Cause]:
 
 
 def no_primary(group: Group, context: PlanContext) -> Iterator[Cause]:
-    """Yield a cause if no server takes writes, since a FAILOVER is stuck or the group has no primary."""
+    """Yield a `no-primary` cause if no server takes writes, since a FAILOVER is stuck or the group has no primary.
+
+    It says how long the group may yet take to heal itself, and warns if Sentinel would promote a lagging replica.
+    """
     if stuck := [each for each in group.live if each.is_handing_over and group.primaries in ([], [each])]:
         evidence = "is stuck in a FAILOVER, and no server takes writes"
         yield Cause("no-primary", stuck[0].name, evidence, _SYMPTOMS, may_pass=_RECONNECT)
@@ -82,7 +86,10 @@ def split_brain(group: Group, context: PlanContext) -> Iterator[Cause]:
 
 
 def orphan_replica(group: Group, context: PlanContext) -> Iterator[Cause]:
-    """Yield a cause for replicas that follow a retired address, a ring, or a server of another group."""
+    """Yield one `orphan-replica` cause if the group has one primary, and live replicas do not follow it.
+
+    They follow an old address, each other in a ring, or a server of another group.
+    """
     if len(group.primaries) != 1 or not _is_in_full_view(group) or any(each.is_detached for each in group.live):
         return
     (primary,) = group.primaries
@@ -112,7 +119,10 @@ def is_only_replica_in_a_cluster(group: Group, replica: Member) -> bool:
 
 
 def has_own_keys(replica: Member, primary: Member) -> bool:
-    """Return whether a linked replica outside a cluster may hold keys that never came from its primary."""
+    """Return whether a replica outside a cluster may hold keys that never came from its primary.
+
+    It may if it is writable, or has over 1% more keys than the primary.
+    """
     return takes_own_writes(replica) or (not replica.node and replica.keys * ALL_KEYS > primary.keys)
 
 
@@ -220,7 +230,11 @@ def followers_to_save(group: Group, roles: Roles, plan: Sequence[Mending]) -> li
 
 
 def _is_in_full_view(group: Group) -> bool:
-    """Return whether the roles can be judged: every server that matters answers, and Sentinel is not changing them."""
+    """Return whether the roles can be judged now. It is always False for a cluster, and if no server answers.
+
+    They cannot while a server is loading or in a FAILOVER, Sentinel is replacing a live primary, or a server that
+    does not answer us may still serve others.
+    """
     if (
         group.is_cluster
         or not group.live
@@ -232,15 +246,15 @@ def _is_in_full_view(group: Group) -> bool:
 
 
 def _choice(group: Group, roles: Roles) -> str:
-    """Return the server that is to be the primary by the evidence, or else the one to suggest."""
+    """Return the name of the server that evidently should be the primary or, if that is unclear, the likeliest one."""
     return evident_primary(roles, group.named_primary) or likeliest_primary(roles, group.named_primary)
 
 
 def _cause(code: str, host: str, evidence: str, group: Group, context: PlanContext, may_pass: float = 0.0) -> Cause:
-    """Return a Cause with the `repair` flags that cure it, and with --check if that involves a choice or a loss.
+    """Return a Cause with this code, host and evidence, and the `repair` flags that bring the group to one primary.
 
-    Where --to is needed, the evidence gets a sentence on why. `may_pass` is the seconds for which `repair` first waits,
-    since the group may heal itself.
+    Those are --to, --archive and --accept-loss as needed, and --check with any of them. The evidence may get a sentence
+    on why --to is needed. `may_pass` is the seconds for which `repair` first waits, since the group may heal itself.
     """
     roles, flags = roles_of(context, group), dict[str, object]()
     primary = _choice(group, roles)
@@ -288,7 +302,7 @@ def _belief(group: Group, member: Member) -> str:
 
 
 def _time_to_reconnect(replicas: Sequence[Member]) -> float:
-    """Return how long these replicas may yet take to show that their primary is alive."""
+    """Return the seconds to wait for these replicas to reconnect: three, less the shortest time that a link is down."""
     down_for = (int(each.info.get("master_link_down_since_seconds", 0)) for each in replicas)
     return max(0.0, _RECONNECT - min((seconds if seconds >= 0 else 0) for seconds in down_for))
 

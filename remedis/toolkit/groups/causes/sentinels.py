@@ -33,7 +33,10 @@ class Blindness:
 
 
 def sentinel_blind(group: Group, context: PlanContext) -> Iterator[Cause]:
-    """Yield one cause if Sentinels cannot log in, cannot reach the primary or each other, or lack commands' names."""
+    """Yield one `sentinel-blind` cause if Sentinels could not fail over, with each one's reasons in `details`.
+
+    They cannot log in to a server, cannot reach the primary or each other, or lack a renamed command's new name.
+    """
     found, renames = Blindness(), renamed_commands(group, context)
     for sentinel in group.live_sentinels:
         known = group.known_to(sentinel)
@@ -80,12 +83,15 @@ def _out_of_touch(group: Group) -> str | None:
 
 
 def _is_long_down(entry: Entry) -> bool:
-    """Return whether a Sentinel takes another for down, and has had no valid reply from it for some seconds."""
+    """Return whether the Sentinel in this entry is flagged as down, and has given no valid reply for 2.5 seconds."""
     return is_down(entry) and int(entry["last-ok-ping-reply"]) > _REFUSED_FOR
 
 
 def stale_sentinels(group: Group, context: PlanContext) -> Iterator[Cause]:
-    """Yield a cause for Sentinels that count replaced ones, or that name a former primary."""
+    """Yield one `stale-sentinels` cause if Sentinels name the wrong primary, or still count Sentinels that are gone.
+
+    Yield none unless the group has exactly one primary, and no failover is under way.
+    """
     if len(group.primaries) != 1 or hidden_server(group) or group.is_failing_over:
         return
     primary, live, needed = group.primaries[0].name, len(group.live_sentinels), group.sentinels_needed
@@ -114,7 +120,7 @@ def stale_sentinels(group: Group, context: PlanContext) -> Iterator[Cause]:
 
 
 def is_refused(entry: Entry) -> bool:
-    """Return whether a server answers a Sentinel's PING, and has long done so only with errors."""
+    """Return whether the server in a Sentinel's entry has answered its PINGs only with errors for over 2.5 seconds."""
     return int(entry["last-ok-ping-reply"]) - int(entry["last-ping-reply"]) > _REFUSED_FOR
 
 

@@ -124,7 +124,10 @@ def emptied_primary(group: Group, replica: Member, primary: Member) -> str | Non
 
 
 def _flags_for_a_login(replica: Member, primary: Member) -> dict[str, object]:
-    """Return the flags that `repair` needs to mend a replica's login, where the sync may cost it keys."""
+    """Return the `repair` flags for mending a replica's login, or {} if the sync that follows can cost it no key.
+
+    They are --check with --archive. A cluster node gets --check, with --accept-loss if it only seems to be behind.
+    """
     if not may_lose_keys(replica, primary):
         return {}
     if replica.node:
@@ -142,6 +145,6 @@ def has_writes_of_its_own(replica: Member, primary: Member) -> bool:
 
 
 def _can_resume(replica: Member, primary: Member) -> bool:
-    """Return whether a partial sync would do, which needs no dump."""
+    """Return whether a replica could resume by a partial sync from the primary's backlog, and so needs no dump."""
     is_in_backlog = replica.offset + 1 >= int(primary.info["repl_backlog_first_byte_offset"])
     return is_in_backlog and replica.replication_id in primary.histories and not replica.is_catching_up

@@ -70,9 +70,10 @@ def move(
     watch: ReplicaWatch,
     progress: Progress,
 ) -> Iterator[Event]:
-    """Start an atomic migration, and yield `progress` until it ends. Raise Failure if it fails.
+    """Move the slots from source to target by the servers' atomic migration, and yield `progress` until it ends.
 
-    If `watch` shows that the target has lost a replica, cancel the migration and raise TransientError.
+    Raise Failure if it fails. If `watch` shows that the target has lost a replica, cancel the migration and raise
+    TransientError.
     """
     # Redis is told on the target, and Valkey on the source.
     on_target = target.server.offers("cluster|migration")

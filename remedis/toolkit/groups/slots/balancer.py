@@ -36,7 +36,10 @@ class Balancer:
     def __init__(
         self, options: RebalanceOptions, context: PlanContext, drains: Drains, *, even_out: bool = True
     ) -> None:
-        """Look at the cluster. Without `even_out`, only the slots of the drained shards are to move."""
+        """Survey the cluster, and load its journal. `drains` has the shards that are to give all their slots away.
+
+        Without `even_out`, only their slots move, and the other nodes are not balanced.
+        """
         self._drains = drains
         self._even_out = even_out
         self._options = options
@@ -53,7 +56,10 @@ class Balancer:
         return bool(self._record.ranges)
 
     def plan(self) -> Actions:
-        """Yield the steps that close open slots and then even out the cluster."""
+        """Yield the steps that mend what earlier moves left, then even out the cluster, and then empty the journal.
+
+        Nothing is evened out with --repair, or under --check while slots are still open.
+        """
         yield from self.recover()
         unsettled = self.cluster.open_slots or (self.resuming and not all(self.cluster.owners))
         if not self._options.repair and not (self._context.run.check and unsettled):
@@ -102,7 +108,10 @@ class Balancer:
             self.cluster = look(self._context)
 
     def _restore_spool(self, spool: Spool) -> Actions:
-        """Yield the steps that restore a spool's keys, if the target may have lost them, and then delete the spool."""
+        """Yield a step that restores a spool's keys if the target may have lost them, and always one that deletes it.
+
+        A spool is our local copy of the keys that an earlier run was moving.
+        """
         self._context.session.require_fenced()  # a late MIGRATE would move keys that are in no spool
         successor = spool.before.successor(self.cluster)
         if recovery.needs_restore(spool, successor):
@@ -111,9 +120,9 @@ class Balancer:
         yield recovery.DropSpool(self.cluster, spool, successor).as_step()
 
     def _count_moved_keys(self, were_open: Collection[int] = ()) -> Iterator[Event]:
-        """Count the keys of the slots that the journal says were moved, and yield a finding if some are missing.
+        """Yield a critical finding if slots that the journal says were moved have lost keys in a failover or a restart.
 
-        `were_open` are the slots that were open when this attempt began.
+        A slot that its source still owns is counted only if it is in `were_open`, those open when this attempt began.
         """
         for transfer in self._record.transfers:
             yield from recovery.account(self.cluster, transfer, were_open)
@@ -151,14 +160,20 @@ class Balancer:
         raise Failure(f"slots {spans(list(suspects))} keep opening; is another tool moving them?")
 
     def _close_on_replicas(self) -> Actions:
-        """Yield a step for each primary whose replicas alone have open slots. Without --repair, only for our move's."""
+        """Yield a step for each primary that closes the slots which are open on its replicas, but not on itself.
+
+        Without --repair, only the slots in our own journal are closed.
+        """
         for primary in self.cluster.primaries:
             slots = self.cluster.open_on_replicas_alone(primary)
             if slots := slots if self._options.repair else slots.intersection(self._record.slots):
                 yield repair.CloseOnReplicas(primary, sorted(slots)).as_step()
 
     def _reveal_hidden_keys(self, suspects: Collection[int]) -> Actions:
-        """Yield the step that looks for keys which nodes hide in these slots. Under --check, say that it cannot."""
+        """Yield the step that uncovers keys in the `suspects` slots on nodes that hide keys of slots they do not own.
+
+        Under --check that step does not run, so also yield a note that says so.
+        """
         if suspects and (hiding := repair.nodes_hiding_keys(self.cluster)):
             yield repair.RevealHiddenKeys(self.cluster, suspects).as_step()
             self.cluster = look(self._context)
@@ -167,7 +182,11 @@ class Balancer:
                 yield Finding("not-checked", "info", hiding[0].name, message)
 
     def _steps_for(self, fixes: Sequence[repair.Fix]) -> Actions:
-        """Yield a step for each slot that was in a move, and one for each node that gets unowned slots."""
+        """Yield the steps that carry out these fixes: a CloseSlot for each slot that has an owner or is open.
+
+        Where keys must move, a wait for the target's replicas comes first. The other slots get one AssignSlots for each
+        new owner.
+        """
         open_slots = self.cluster.open_slots
         unowned: dict[Member, list[int]] = {}
         for fix in fixes:
@@ -181,7 +200,11 @@ class Balancer:
             yield repair.AssignSlots(self.cluster, owner, slots).as_step()
 
     def balance(self) -> Actions:
-        """Plan and check the moves, and yield their steps and the outcome. Raise Failure if the cluster is unfit."""
+        """Measure the load, plan and check the moves that even it out or drain nodes, and yield a step for each move.
+
+        Also yield warnings, a table of the nodes' shares, and findings on what stays uneven. Raise Failure if a slot
+        has no owner, a node is down, or a target cannot take its slots.
+        """
         options, resuming = self._options, self.resuming
         if not all(self.cluster.owners):
             repair_command = self._context.command("rebalance", repair=True)
@@ -249,7 +272,7 @@ class Balancer:
         return weights
 
     def finish(self) -> Actions:
-        """Yield the step that closes the journal, if that has anything in it."""
+        """Yield the step that empties the rebalance journal, unless it is empty already."""
         if self._record != journal.RebalanceRecord():
             self._context.session.done_writing = True
             yield CloseRecord(self.cluster, self._record).as_step()
@@ -285,9 +308,10 @@ class Balancer:
                 return plan, plan.owners != needed.owners
 
     def _approved_owners(self, owners: list[str], pinned: Collection[int]) -> list[str]:
-        """Return each slot's owner after the approved moves.
+        """Return each slot's owner after the moves in the approved plan, starting from the present `owners`.
 
-        Traffic shifts the loads, so a new plan would differ. The run makes the moves that were approved.
+        A move is skipped if its slot is in `pinned` or has another owner now, or if its target is no primary.
+        The run makes the approved moves because traffic shifts the loads, so that a new plan would differ.
         """
         assert self._context.approved
         ids = {peer.name: peer.id for peer in self.cluster.primaries}

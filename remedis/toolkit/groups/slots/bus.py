@@ -14,13 +14,13 @@ _USUAL_MEETING = 3.0  # seconds
 
 
 def out_of_touch(member: Member, others: Sequence[Member]) -> list[Member]:
-    """Return those of the others that a node does not know or has no link to."""
+    """Return those of `others` that the node `member` does not know, has no link to, or sees as failing."""
     heard = {node.id for node in member.nodes if node.linked and not node.failing}
     return [other for other in others if other is not member and other.id not in heard]
 
 
 def bus_address(member: Member) -> tuple[str, int, int]:
-    """Return where the other nodes are to reach one: its address, its port, and the port of its cluster bus."""
+    """Return the IP address, port and cluster bus port at which other nodes reach this one, as CLUSTER MEET needs."""
     return *announced_address(member.host, member.server), member.own.bus_port
 
 

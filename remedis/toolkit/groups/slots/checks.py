@@ -31,9 +31,10 @@ def require_fit(source: Member, target: Member) -> None:
 
 
 def require_memory(cluster: Group, moves: Moves, keys: Sequence[int], contents: Contents) -> None:
-    """Raise Failure unless each target has room for its new slots. `keys` has the number of keys in each slot.
+    """Raise Failure unless each target of `moves` has room below its maxmemory for the slots that it gets.
 
-    An atomic import ignores maxmemory, and a classic one evicts or fails half way.
+    `keys` has the number of keys in each slot. Sizes come from `contents` if the source was scanned, and else from
+    its mean key size. An atomic import ignores maxmemory, and a classic one evicts or fails half way.
     """
     needs: Counter[str] = Counter()
     for (source, target), slots in moves.items():
@@ -52,10 +53,10 @@ def stall_of(server: ReadOnlyServer, key: bytes, size: int) -> tuple[str, float]
 
 
 def risks(source: Member, target: Member, *, is_atomic: bool, method: str) -> Iterator[Finding]:
-    """Yield a finding if the target has no replica, or has replicas that an atomic migration would not wait for.
+    """Yield findings on the risks of moving slots from source to target, atomically or else by MIGRATE.
 
-    `method` is the value of --method. Where `auto` has chosen MIGRATE for those replicas' sake, yield a note.
-    A move by MIGRATE also gets a warning if the source has run scripts.
+    Warn if the target lacks a replica in a cluster that has some, if an atomic move would not wait for its replicas,
+    or if MIGRATE may break scripts. Add a note if `method` (--method) is `auto` and chose MIGRATE for the replicas.
     """
     if not target.has_replicas and any(node.primary_id for node in source.nodes):
         yield Finding("no-replica", "warning", target.name, "has no replica, so the keys that move there have one copy")

@@ -28,7 +28,10 @@ class LostClaim(NamedTuple):
 
 
 def lost_claims(cluster: Group) -> Iterator[LostClaim]:
-    """Yield each claim to slots that a live primary would lose by meeting the other nodes."""
+    """Yield a LostClaim for each live primary and rival that claim the same slots, unless the rival's epoch is lower.
+
+    Once the two meet, the primary loses those slots and erases its keys in them.
+    """
     claims = _claims(cluster)
     for loser in cluster.primaries:
         own = set(loser.own.slots)

@@ -32,9 +32,9 @@ _MAX_TIMEOUTS = 5
 
 
 def windows(slots: Sequence[int], keys: Sequence[int], most_slots: int, most_keys: int) -> Iterator[list[int]]:
-    """Yield the slots in batches within both limits. `keys` has the number of keys in each slot.
+    """Yield the slots in batches of at most `most_slots` slots and `most_keys` keys.
 
-    A slot with more than `most_keys` is a batch of its own.
+    `keys` has the number of keys in each slot. A slot with more than `most_keys` is a batch of its own.
     """
     window: list[int] = []
     held = 0
@@ -63,6 +63,7 @@ class ClassicMover:
     ) -> None:
         """Prepare a move. `require_gentle(server, key, size)` must raise if a key is too big to MIGRATE.
 
+        `allow_stall` raises MIGRATE's timeout from 2 s to a minute.
         `prefer` says which copy to keep of a key that both nodes have.
         """
         self._source = source
@@ -86,6 +87,7 @@ class ClassicMover:
     def move(self, slots: Sequence[int], watch: ReplicaWatch, progress: Progress) -> Iterator[Event]:
         """Move slots by MIGRATE: open them on both sides, send every key, and give them to the target.
 
+        If the cluster has replicas, keys stay in a spool file until `watch` shows that the target's replicas have them.
         Any other order of these steps loses keys, or sends clients round in circles.
         """
         source, target = self._source, self._target
@@ -112,9 +114,9 @@ class ClassicMover:
                 raise
 
     def _begin_round(self, server: Server, slots: Sequence[int]) -> bool:
-        """List and size the next keys to move, since they may have grown since the plan.
+        """Choose the next round's keys, up to 16 MB from these slots on `server`, and return whether there are any.
 
-        Return False if none is left.
+        They are sized anew, since they may have grown since the plan.
         Raise Failure if a key would stall a server, or if the target has no room for the round.
         """
         listed = server.pipeline([("CLUSTER", "GETKEYSINSLOT", slot, _LISTED_KEYS) for slot in slots])
@@ -159,7 +161,10 @@ class ClassicMover:
         spool.remove(self._folder)
 
     def _send(self, spool: Spool | None, sent: set[bytes], progress: Progress) -> Iterator[Event]:
-        """MIGRATE the round's keys in batches, adding each to `sent`, and refreshing its copy in the spool."""
+        """MIGRATE the round's keys in batches, add each to `sent`, and yield `progress` after each batch.
+
+        With a `spool`, each key's copy in it is read again just before the key leaves. Errors go to `_handle_error`.
+        """
         server, sizes = self._server, self._sizes
         most_bytes = spool.batch_bytes if spool else MAX_BATCH_BYTES
         for batch in self._batches.split(
@@ -193,7 +198,11 @@ class ClassicMover:
         return ("MIGRATE", *self._address, "", self._server.db, timeout, *options, "KEYS", *keys)
 
     def _handle_error(self, error: ErrorReply, keys: list[bytes]) -> Iterator[Event]:
-        """Recover from a MIGRATE's needless password, timeout or duplicate key. Raise for any other error."""
+        """Recover from the error that a MIGRATE of `keys` got, or raise Failure (TransientError if roles are changing).
+
+        After a needless password, later MIGRATEs send none. After a timeout the keys are sent again, which may yield
+        warnings. Of a key that both nodes have, one copy is kept.
+        """
         said = str(error)
         if "without any password configured" in said:  # for each MIGRATE of the batch
             self._target_wants_password = False
@@ -236,7 +245,10 @@ class ClassicMover:
                 yield Finding("maybe-revived", "warning", show(key), message)
 
     def _resolve_duplicates(self, keys: list[bytes]) -> None:
-        """Keep one copy of each key that both nodes have. Raise Failure if they differ, and there is no --prefer."""
+        """Leave one copy, on the target, of each of these keys that both nodes have. --prefer says whose value stays.
+
+        Without --prefer, raise Failure if the two values differ.
+        """
         source = self._server
         target = self._target.database(self._server.db)
         for key in keys:

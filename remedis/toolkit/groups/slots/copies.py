@@ -17,7 +17,8 @@ def exists(server: ReadOnlyServer, key: bytes) -> bool:
 def are_equal(source: ReadOnlyServer, target: ReadOnlyServer, key: bytes, size: int) -> bool:
     """Return whether two nodes hold the same value under this key.
 
-    `size` is that of the source's copy, which is known to be small enough to move.
+    `size` is the bytes of the source's copy, which is small enough to move. A far larger copy on the target counts
+    as different, and is not read.
     """
     if (kind := _ask(source, "TYPE", key)) != _ask(target, "TYPE", key):
         return False
@@ -50,7 +51,10 @@ def _same_elements(source: ReadOnlyServer, target: ReadOnlyServer, key: bytes, *
 
 
 def _holds(target: ReadOnlyServer, key: bytes, flat: Sequence[bytes], *, is_hash: bool) -> bool:
-    """Return whether the target's set or hash has all the members, or fields and values, of one page of a scan."""
+    """Return whether the target's set or hash `key` has everything in `flat`, one page of an SSCAN or HSCAN reply.
+
+    `flat` has members or, with `is_hash`, fields and values in turn.
+    """
     if not is_hash:
         return all(reply == 1 for reply in _ask_all(target, [("SISMEMBER", key, member) for member in flat]))
     names = flat[::2]

@@ -31,7 +31,7 @@ class RebalanceRecord:
 
     @property
     def sources(self) -> set[str]:
-        """The ids of the nodes whose keys may be in a spool."""
+        """The node ids of the sources of all recorded transfers. Their keys may still be in a spool file."""
         return {transfer.source for transfer in self.transfers}
 
 

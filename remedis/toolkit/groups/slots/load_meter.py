@@ -27,8 +27,8 @@ class LoadMeter:
     ) -> Generator[Step[Action] | Event, None, tuple[list[int], list[int]]]:
         """Return two lists by slot: the number of keys, and the load that --by asks for. Yield progress and steps.
 
-        With --by slots, or with no load at all, each slot counts 1. With --by ops, raise Failure if there was no
-        traffic.
+        With --by slots, or with no load at all, each slot counts 1. --by bytes may scan key sizes into `contents`.
+        With --by ops, raise Failure if there was no traffic.
         """
         primaries = cluster.primaries
         by = self._options.by
@@ -55,7 +55,10 @@ class SampleWithStatistics(Action):
     load: list[int]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
-        """Measure the load of each slot, with cluster-slot-stats-enabled turned on meanwhile where that is offered."""
+        """Watch the traffic for `seconds`, and fill `load` with each slot's CPU time, or else its count in MONITOR.
+
+        Where the servers offer cluster-slot-stats-enabled, it is turned on meanwhile.
+        """
         primaries = self.cluster.primaries
         with ExitStack() as borrowed:
             if all(peer.server.offers("cluster|slot-stats") for peer in primaries):
@@ -67,7 +70,7 @@ class SampleWithStatistics(Action):
 
 
 def settings_left_behind(context: PlanContext, cluster: Group) -> Actions:
-    """Yield the steps that turn off the statistics which a killed run has left on."""
+    """Yield the steps that put back cluster-slot-stats-enabled where a killed run has left it on."""
     return giving_back(context, [peer.server for peer in cluster.live], loads.STATS_SETTING)
 
 

@@ -30,7 +30,10 @@ class Contents:
     notable: dict[int, tuple[int, bytes]] = field(default_factory=dict)  # a slot's largest key, if big: db and name
 
     def scan(self, peer: Member, *, may_read_keys: bool = True) -> Iterator[Event]:
-        """Size every key of a node in all databases, and add that to the totals. A node is scanned only once."""
+        """Scan and size every key of a node in all databases, add that to the slots' totals, and yield progress.
+
+        A node is scanned only once. Without `may_read_keys`, sizes come from MEMORY USAGE alone, and no key is read.
+        """
         if peer.id in self.scanned:
             return
         for server in peer.databases():
@@ -66,9 +69,10 @@ def keys_by_slot(primaries: Sequence[Member]) -> Generator[Event, None, list[int
 def bytes_by_slot(
     primaries: Sequence[Member], contents: Contents, *, may_read_keys: bool
 ) -> Generator[Event, None, list[int]]:
-    """Return the bytes in each slot, by the nodes' statistics or else by a scan.
+    """Return the bytes in each slot, by CLUSTER SLOT-STATS or else by a scan into `contents`. Yield progress.
 
-    Redis counts memory for each slot only if it was started so.
+    Redis counts memory for each slot only if it was started so. Without `may_read_keys`, the scan sizes keys by
+    MEMORY USAGE alone.
     """
     if counted := (yield from _statistic(primaries, "memory-bytes")):
         return counted

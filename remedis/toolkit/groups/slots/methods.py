@@ -20,7 +20,11 @@ class MoveMethods:
         self._context = context
 
     def is_atomic(self, source: Member, target: Member) -> bool:
-        """Return whether these nodes are to use atomic migration. Raise Failure if --method atomic is not possible."""
+        """Return whether slots go from source to target by atomic migration, and not by MIGRATE.
+
+        --method auto uses it if both nodes can, and the target has no replica.
+        Raise Failure if --method atomic is given and they cannot.
+        """
         if self.options.method == "classic":
             return False
         if (obstacle := atomic.obstacle(source, target)) and self.options.method == "atomic":

@@ -42,9 +42,10 @@ class Mover:
     def move(
         self, source: Member, target: Member, slots: list[int], keys: list[int], done: int, total: int
     ) -> Iterator[Event]:
-        """Move the slots in batches, keeping the journal, and wait until all nodes agree on the new owner.
+        """Move the slots in batches, record them in the journal, and wait until all nodes agree on the new owner.
 
-        `keys` has the number of keys in each slot. For the progress, `done` of the plan's `total` slots have moved.
+        `keys` has the number of keys in each slot. Progress is yielded, counted from `done` of the plan's `total`
+        slots. Raise Failure if the target has no room or evicts keys, and TransientError if its replicas fall behind.
         """
         keyspace = self._context.keyspace
         watch = ReplicaWatch(keyspace, target)
@@ -88,7 +89,10 @@ class Mover:
             yield from ReplicaWatch(keyspace, source).confirm(Progress(f"waiting for the replicas of {source.name}"))
 
     def close_slot(self, cluster: Group, fix: repair.Fix) -> Iterator[Event]:
-        """Finish the slot's move or assign it, and clear its flags. Raise Failure if a key is too big to move."""
+        """Close the slot of `fix`: MIGRATE its remaining keys to the target or, if it has no owner, assign it there.
+
+        Then clear its MIGRATING and IMPORTING flags on every primary. Raise Failure if a key is too big to move.
+        """
         slot, target = fix.slot, fix.target
         self._note_slots([slot])
         if source := fix.source:
@@ -174,7 +178,10 @@ class Mover:
     def _copy_slots(
         self, spool: Spool, server: ReadOnlyServer, slots: list[int], progress: Progress
     ) -> Iterator[Event]:
-        """Read these slots' keys into the spool, and note the slots that have too many keys to list."""
+        """Read the keys of these slots from `server` into the spool, in memory, and yield `progress` meanwhile.
+
+        Of a key too big for --stall-limit only the name is kept. A slot with too many keys to list is noted as partial.
+        """
         names: list[bytes] = []
         for batch in server.session.batches(start=1, limit=256).split(slots, self._contents.size.__getitem__):
             listed = server.pipeline([("CLUSTER", "GETKEYSINSLOT", slot, _LISTED_KEYS) for slot in batch])
@@ -228,7 +235,10 @@ def _require_no_eviction(target: Member, before: int) -> None:
 
 
 def moved(source: Member, target: Member, slots: Sequence[int], keys: Sequence[int]) -> list[Effect]:
-    """Return the change and the counts to report for moving these slots. `keys` has the number of keys by slot."""
+    """Return the effects of a move: the slots' change of owner, and the counts of slots and of keys.
+
+    `keys` has the number of keys in each slot of the cluster.
+    """
     moving = sum(map(keys.__getitem__, slots))
     subject = f"{count(len(slots), 'slot')} with {count(moving, 'key')} ({spans(slots)})"
     return [Change(subject, source.name, target.name), Tally(slots=len(slots), keys=moving)]
@@ -266,13 +276,15 @@ class MoveSlots(Action):
     total: int
 
     def effects(self) -> Sequence[Effect]:
+        """Return the change of these slots' owner from source to target, and the counts of slots and keys that move."""
         return moved(self.source, self.target, self.slots, self.keys)
 
     def plan_items(self) -> Sequence[bytes]:
+        """Return one line for each slot, 'slot NNNNN: SOURCE -> TARGET', which a saved plan must have."""
         return [f"slot {slot:05d}: {self.source.name} -> {self.target.name}".encode() for slot in self.slots]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
-        """Move the slots from the source to the target."""
+        """Move the slots and their keys to the target, atomically or by MIGRATE, and yield progress and warnings."""
         mover = Mover(context, self.methods, self.record)
         return mover.move(self.source, self.target, self.slots, self.keys, self.done, self.total)
 
@@ -287,6 +299,7 @@ class CloseSlot(Action):
     fix: repair.Fix
 
     def effects(self) -> Sequence[Effect]:
+        """Return the change of the slot from open to owned by the fix's target, and a count of one repaired slot."""
         return [Change(f"slot {self.fix.slot}", "open", f"on {self.fix.target.name}"), Tally(repaired=1)]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:

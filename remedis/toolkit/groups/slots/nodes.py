@@ -89,7 +89,7 @@ def _with_another_map(cluster: Group) -> list[str]:
 
 
 def count_keys(peer: Member, slots: Sequence[int]) -> Iterator[dict[int, int]]:
-    """Yield the number of keys in each slot, in all databases, a batch at a time."""
+    """Yield dicts of slot to number of keys on this node, summed over its databases, one for each batch of `slots`."""
     databases = peer.databases()
     for batch in peer.server.session.batches(start=256).split(slots):
         numbers = [b"%d" % slot for slot in batch]

@@ -39,9 +39,10 @@ def share_table(peers: dict[str, Member], weights: dict[str, float], *states: tu
 def report_drain(
     peers: dict[str, Member], owners: list[str], drained: list[str], cause: str | None
 ) -> Iterator[Finding]:
-    """Yield a critical finding for each node id in `drained` that still has slots in `owners`.
+    """Yield a critical finding for each node id in `drained` that still has slots.
 
-    `cause` is the reason to give. Without one, the finding blames big keys.
+    `owners` has each slot's owner, and `peers` the nodes by id. `cause` is the reason to give. Without one, the
+    finding blames big keys.
     """
     for node in drained:
         if left := owners.count(node):
@@ -58,9 +59,10 @@ def report_balance(
     weights: dict[str, float],
     cause: str | None,
 ) -> Iterator[Event]:
-    """Yield the fullest node's share as a count, and a warning if a node is beyond --threshold from its share.
+    """Yield the count `fullest_permille`, and a warning if a node's load is beyond --threshold from its fair share.
 
-    `owners` and `load` are by slot. `cause` is the reason to give. Without one, it blames a heavy slot or big keys.
+    The count is the fullest node's load in thousandths of its share. `owners` and `load` are by slot, `peers` and
+    `weights` by node id. `cause` is the reason to give. Without one, the warning blames a heavy slot or big keys.
     """
     shares = planner.shares(owners, load, weights)
     by = options.by

@@ -47,9 +47,10 @@ def plan(
     threshold: float,
     pinned: Collection[int] = (),
 ) -> SlotPlan:
-    """Return the slots' owners after few moves that even out the load.
+    """Return a SlotPlan with each slot's owner after as few moves as it finds to even out the load.
 
-    `threshold` is a fraction. A node of weight 0 is drained, and a pinned slot stays where it is.
+    `owners` and `loads` are by slot, and `weights` by node id. `threshold` is the fraction by which a node may miss
+    its fair share. A node of weight 0 is drained, and a slot in `pinned` stays where it is.
     """
     loads = loads if any(loads) else [1.0] * len(owners)
     best = _Assignment(owners, loads, weights, threshold, pinned)
@@ -77,7 +78,11 @@ class _Assignment:
         threshold: float,
         pinned: Collection[int],
     ) -> None:
-        """Index the slots by owner, and work out each node's fair load. `owners` and `loads` are by slot."""
+        """Index the slots by owner, and work out each node's fair load from `weights`, which is by node id.
+
+        `owners` and `loads` are by slot. `threshold` is the fraction by which a node may miss its fair load.
+        The slots in `pinned` never move.
+        """
         self.owners = list(owners)
         self.loads = loads
         self.threshold = threshold
@@ -116,9 +121,9 @@ class _Assignment:
                 self._move(slot, receiver)
 
     def level(self) -> bool:
-        """Reassign the least load that brings every node near its share, and return whether any slot has moved.
+        """Reassign slots from the nodes above their fair share to those below it, and return whether any has moved.
 
-        No node both gives and takes.
+        It moves just enough load to bring each node within the threshold. No node both gives and takes.
         """
         band = self.threshold * _AIM
         give, take = self._quotas(band)
@@ -190,9 +195,10 @@ class _Assignment:
         return widened(1, total), widened(-1, total)
 
     def _in_order(self, donor: str, receiver: str | None) -> Iterator[tuple[int, bool]]:
-        """Yield a donor's movable slots in the order in which to give them away, each with whether it is heavy.
+        """Yield (slot, is_heavy) for a donor's movable slots, in the order in which to give them away.
 
-        Heavy slots first. Then range by range: those beside the receiver's from that side, and short ones early.
+        Heavy slots, those with many times the donor's mean load, come first. Then come whole ranges: first those that
+        border on the slots of `receiver`, from that end, and short ones before long ones.
         """
         movable = self._movable(donor)
         limit = _HEAVY * self.load[donor] / max(1, len(self.slots[donor]))

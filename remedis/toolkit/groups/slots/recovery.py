@@ -42,12 +42,13 @@ class SpoolRestore(Action):
         self._lost: list[bytes] = []
 
     def effects(self) -> Sequence[Effect]:
+        """Return one change: up to as many keys as the spool has go from 'lost in a failover' to 'restored'."""
         return [Change(f"up to {count(len(self._spool.keys), 'key')}", "lost in a failover", "restored")]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
-        """Put the spool's keys back on the owners of their slots, and report what could not be.
+        """RESTORE the spool's keys that the cluster has lost, without overwriting any, and yield progress and findings.
 
-        Warn of the restored keys too, since their last writes may be undone.
+        The findings name keys that are lost for good, and restored ones, whose last writes may be undone.
         Raise TransientError if a slot has no owner.
         """
         owners = self._cluster.owners
@@ -65,9 +66,10 @@ class SpoolRestore(Action):
     def _restore_slot(
         self, context: ApplyContext, slot: int, db: int, keys: list[bytes], owner: Member
     ) -> Iterator[Event]:
-        """Restore a slot's missing keys on the successor, or else on the owner. A non-owner imports the slot first.
+        """Restore those of a slot's `keys` that are missing, and yield progress with the count of restored keys.
 
-        Yield the progress, with the count of restored keys.
+        They go to the present primary of the target's shard or, if that shard is gone, to the slot's `owner`.
+        If that primary is not the owner, it is first set to import the slot, and keys that the owner has are skipped.
         """
         holder = self._successor or owner
         saved = self._spool.keys
@@ -170,7 +172,10 @@ def account(cluster: Group, transfer: Transfer, were_open: Collection[int]) -> I
 
 
 def _expired_since_restart(successor: Member | None, transfer: Transfer) -> int:
-    """Return how many keys the transfer's target has expired since its start, or 0 if `successor` is another node."""
+    """Return how many keys the transfer's target has expired since it started, including those dropped at its load.
+
+    `successor` is the present primary of the target's shard. If that is another node, or None, return 0.
+    """
     if not successor or successor.id != transfer.confirmed.node:
         return 0
     while_loading = successor.server.info("persistence").get("rdb_last_load_keys_expired", 0)

@@ -54,7 +54,7 @@ class InformNode(Action):
     corrections: list[Command]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
-        """Send a node the commands that correct its map of slots."""
+        """Send the node the CLUSTER SETSLOT NODE commands that tell it the true owners of the slots that it imports."""
         send_slot_commands(context.writable(self.node.server), self.corrections)
         yield Progress(f"telling {self.node.name} of a failover")
 
@@ -67,6 +67,7 @@ class CloseOnReplicas(Action):
     slots: Sequence[int]
 
     def effects(self) -> Sequence[Effect]:
+        """Return the change of these slots from open on a replica to closed, and a count of repaired slots."""
         subject = f"slots {spans(self.slots)}"
         return [Change(subject, f"open on a replica of {self.primary.name}", "closed"), Tally(repaired=len(self.slots))]
 
@@ -103,10 +104,14 @@ class AssignSlots(Action):
     slots: Sequence[int]
 
     def effects(self) -> Sequence[Effect]:
+        """Return the change of these slots from no owner to their new one, and their number as the count `repaired`."""
         return [Change(f"slots {spans(self.slots)}", "no owner", self.owner.name), Tally(repaired=len(self.slots))]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
-        """Give the slots to their new owner, first on that node and then on every other primary."""
+        """Give the slots to their new owner, first on that node and then on every other primary, and yield progress.
+
+        The owner also gets CLUSTER BUMPEPOCH, so that its claim beats that of a dead node.
+        """
         owner = self.owner
         for peer in sorted(self.cluster.primaries, key=lambda peer: peer is not owner):
             server = context.writable(peer.server)
@@ -226,7 +231,7 @@ def diagnose(cluster: Group, suspects: Collection[int]) -> Generator[Event, None
 
 
 def without_last_slots(fixes: Sequence[Fix]) -> list[Fix]:
-    """Return the fixes without those that together take all of a node's slots.
+    """Return the fixes, except those whose source would be left without any slot once all the fixes are made.
 
     Such a node becomes a replica, which erases any keys that it has in the slots of the other fixes.
     """
@@ -247,8 +252,9 @@ def _neighbour(cluster: Group, slot: int, believed: Collection[str]) -> Member:
 
 
 def _fix(cluster: Group, slot: int, owner: Member | None, strays: list[Member], believed: Collection[str]) -> Fix:
-    """Return the Fix that closes a slot. Raise Failure if the slot has no owner, and several nodes could be it.
+    """Return the Fix for a slot: move it from `owner` to the node that imports it or has keys in it, if there is one.
 
+    Else the owner keeps it. An unowned slot goes to such a node, or else to a neighbour. If several fit, raise Failure.
     `strays` are the non-owners that have keys in it. `believed` are the ids that some primary takes for its owner.
     """
     importers = [peer for peer in cluster.primaries if slot in peer.own.importing and peer is not owner]

@@ -91,7 +91,7 @@ class ReplicaWatch:
     def confirm(self, progress: Progress) -> Iterator[Event]:
         """Wait until every replica has all that the primary has now, and store that position in `confirmed`.
 
-        Raise TransientError if that takes over three seconds.
+        Yield `progress` meanwhile. Raise TransientError if it takes over three seconds.
         """
         position = self.position()
         started = time.monotonic()
@@ -125,7 +125,7 @@ class ReplicaWatch:
             self.find_replicas()
 
     def all_connected(self) -> bool:
-        """Return whether all replicas have lately confirmed an offset, by the primary's word alone."""
+        """Return whether the primary's INFO lists all its replicas as online, with a lag of at most two seconds."""
         heard = [r for r in self._listed() if r["state"] == "online" and int(r["lag"]) <= _SILENT_SECONDS]
         return len(heard) >= len(self.replicas)
 
@@ -143,7 +143,10 @@ class ReplicaWatch:
         )
 
     def find_replicas(self) -> None:
-        """Read anew which replicas the primary has, and whether the cluster has any that could take over."""
+        """Read the primary's CLUSTER NODES, and set `replicas` to the node ids of its replicas.
+
+        Also set `may_fail_over`, which is True if any node is a replica, since the cluster can give it to this primary.
+        """
         primary, hosts = self._primary, self._keyspace.topology.hosts_by_id
         known = read_nodes(primary.server)
         # A cluster gives a spare replica to a primary that has none, and a failed node comes back as one.

@@ -44,10 +44,10 @@ class Spool:
 
     @classmethod
     def left_behind(cls, context: PlanContext, sources: Iterable[str]) -> Iterator[Self]:
-        """Yield the spools that earlier runs on this cluster have left.
+        """Yield each spool that an earlier run on this cluster has left in the state folder.
 
-        A file is named after its source and its target. The cluster may have forgotten both after their failovers,
-        so the `sources` that its journal names count too.
+        A file counts if its name has the id of a cluster node, or one in `sources`, the journal's source nodes.
+        Those count since the cluster may have forgotten both source and target after their failovers.
         """
         nodes = {*context.keyspace.topology.hosts_by_id, *sources}
         for path in sorted(context.run.state.folder.glob("rebalance-*.spool")):
@@ -95,7 +95,7 @@ class Spool:
             yield Finding("not-spooled", "warning", f"slot {slot}", f"part of it is too much to copy, {risk}")
 
     def save(self, folder: Path) -> None:
-        """Write the spool's file in one atomic step, for its owner alone."""
+        """Write the spool to its file in `folder`, atomically, and readable by the current user only."""
         header = {
             "version": VERSION,
             "source": self.source,

@@ -22,9 +22,9 @@ def keys_in(node: Member, slots: Sequence[int]) -> int:
 
 
 def stranded_keys(context: PlanContext, cluster: Group) -> Iterator[Finding]:
-    """Yield a warning for each primary that has keys in slots of other nodes.
+    """Yield a warning for each primary that has keys in slots of other nodes, or a note if it is too full to check.
 
-    A cluster with an open slot is passed over, since keys are on their way there.
+    A cluster with an open or unowned slot is skipped, since keys may be on their way there.
     """
     if not cluster.is_cluster or cluster.open_slots:
         return
@@ -67,7 +67,10 @@ def _has_keys_in(node: Member, slots: Sequence[int]) -> bool:
 
 
 def _has_hidden_keys(node: Member) -> bool:
-    """Return whether DBSIZE, which counts hidden keys too, stays above the keys in the node's own slots."""
+    """Return whether a node holds keys outside its own slots: DBSIZE stays above their key count for five seconds.
+
+    The wait lets the node remove the keys of an atomic migration that has just ended.
+    """
     deadline = time.monotonic() + _TRIM
     while time.monotonic() < deadline:
         # In one pipeline, so that no write comes between the two.

@@ -83,8 +83,9 @@ def _require_no_stale_dump(host: Host, server: ReadOnlyServer, cure: str) -> Non
 
 
 def fetch(server: Server, file: BinaryIO, into: Path | None = None) -> Iterator[Event]:
-    """Write a fresh dump to `file` by SYNC, and close the connection. Raise TransientError if it breaks off.
+    """Write a fresh dump to `file` by SYNC, yield the progress, and close the connection.
 
+    Raise TransientError if it breaks off, and Failure if the server refuses or the disk is nearly full.
     `into` only names the file's folder in errors. None stands for the state folder.
     """
     wire = server.wire()
@@ -122,7 +123,10 @@ def fetch(server: Server, file: BinaryIO, into: Path | None = None) -> Iterator[
 
 
 def _write(file: BinaryIO, data: bytes, into: Path | None) -> None:
-    """Write and flush a part of the dump. Raise Failure if the disk is nearly full, or the write fails."""
+    """Write and flush a part of the dump. Raise Failure if the disk is nearly full, or the write fails.
+
+    `into` only names the file's folder in errors. None stands for the state folder.
+    """
     disk = os.fstatvfs(file.fileno())
     _require_room(
         disk.f_bavail * disk.f_frsize, len(data), str(into or "the state folder; choose another with --state-dir")
@@ -135,6 +139,6 @@ def _write(file: BinaryIO, data: bytes, into: Path | None) -> None:
 
 
 def _require_room(free: int, needed: int, where: str) -> None:
-    """Raise Failure unless the disk has room for `needed` bytes and a reserve."""
+    """Raise Failure unless `free` bytes of disk hold `needed` bytes and a reserve. `where` names the folder."""
     if free - _SPARE < needed:
         raise Failure(f"the dump may take {format_size(needed)}, and only {format_size(free)} is free in {where}")

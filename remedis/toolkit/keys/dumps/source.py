@@ -20,7 +20,10 @@ class DumpSource:
     """A dump that has been read to its end and found sound. It stays open, so a later save cannot take its place."""
 
     def __init__(self, file: BinaryIO, path: Path) -> None:
-        """Read the dump to its end, and raise if it is damaged. Without a checksum, every value is unpacked."""
+        """Read the dump to its end, and note its databases, size, time and warnings. Raise Damaged if it is damaged.
+
+        If no checksum vouches for it, every value is unpacked too, since only that can show damage.
+        """
         from remedis.rdb.dump import Dump
 
         self.path = path
@@ -57,9 +60,11 @@ class _KeyInDump(WholeKey):
         self._dumped = dumped
 
     def batches(self) -> Iterator[list[Any]]:
+        """Yield the key's items in batches, read from the dump file."""
         return self._contents.batches(self._dumped)
 
     def stream_state(self) -> dict[str, Any] | None:
+        """Read a stream's IDs and consumer groups from the dump file. Return None for any other type."""
         return self._contents.stream_state(self._dumped) if self.type == "stream" else None
 
 

@@ -57,7 +57,10 @@ class ByteBudget:
         return max(_MIN_BATCH_BYTES, min(MAX_BATCH_BYTES, memory.free // _COPIES_OF_A_BATCH))
 
     def for_element(self, key: bytes) -> int:
-        """Return the size of the largest single element that may be read or written."""
+        """Return the most bytes that one element may have without stalling the key's server or making it evict.
+
+        With `allow_stall` there is no limit.
+        """
         if self.allow_stall:
             return _NO_LIMIT
         memory = self._memory_of(key)
@@ -73,11 +76,14 @@ class ByteBudget:
                 raise ElementTooLarge(key, size, would_evict=size <= LARGEST_GENTLE_ELEMENT)
 
     def is_short_of_memory(self, key: bytes) -> bool:
-        """Return whether the key's server would evict keys for an element that is too small to stall it."""
+        """Return whether the key's server is so near its maxmemory that eviction, not a stall, limits an element."""
         return self.for_element(key) < LARGEST_GENTLE_ELEMENT
 
     def require_room_for_scan(self, key: bytes, members: int, size: int) -> None:
-        """Raise ElementTooLarge if a step of a scan would evict keys. The key's `members` take `size` bytes in all."""
+        """Raise ElementTooLarge if the members in one SSCAN or ZSCAN reply could make the server evict keys.
+
+        `members` is the key's number of members, and `size` is its memory in bytes.
+        """
         mean = size // max(1, members)
         if mean <= _MIN_BATCH_BYTES:
             return

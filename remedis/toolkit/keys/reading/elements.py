@@ -18,14 +18,14 @@ def read_element(kind: CollectionType, key: bytes, name: bytes) -> Command:
 
 
 def value_of_reply(reply: bytes | int | None) -> bytes | None:
-    """Return the reply to `read_element` as a value, or None for an absent element."""
+    """Return the reply to `read_element` as a value: PRESENT for a set's member, and None for an absent element."""
     if isinstance(reply, int):
         return PRESENT if reply else None
     return reply
 
 
 def element_is(kind: CollectionType, key: bytes, name: bytes, value: bytes | None) -> tuple[Command, Any]:
-    """Return a conditional write's guard that an element has this value."""
+    """Return a guard, (read command, expected reply), that an element has this value. None means it is absent."""
     return read_element(kind, key, name), int(value is not None) if kind == "set" else value
 
 

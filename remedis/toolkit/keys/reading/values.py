@@ -40,7 +40,7 @@ def size_of(item: Any) -> int:
 
 
 def pairs(flat: Sequence[bytes]) -> list[list[bytes]]:
-    """Return a flat reply as pairs."""
+    """Return a flat reply [a, b, c, d] as [[a, b], [c, d]]."""
     return list(map(list, zip(flat[::2], flat[1::2], strict=True)))
 
 
@@ -194,7 +194,11 @@ class ValueReader:
     def next_entries(
         self, key: bytes, start: bytes, end: bytes, count: int, small: bool = False, ids_only: bool = False
     ) -> Reads[list[Any]]:
-        """Read up to `count` entries of a stream. With `ids_only`, their fields may be left out."""
+        """Read up to `count` stream entries from id `start` to id `end`, as many as fit a batch, as [id, fields].
+
+        Raise ElementTooLarge for a huge first entry, or with `ids_only` return that one without its fields.
+        With `small`, the whole key is known to fit, so a plain XRANGE reads them.
+        """
         read_plainly = partial(self._plain_entries, key, start, end)
         if small:
             return (yield from read_plainly(count, []))
@@ -210,9 +214,9 @@ class ValueReader:
     def next_names(
         self, key: bytes, kind: str, cursor: bytes, pattern: bytes, count: int, small: bool = False
     ) -> Reads[tuple[bytes, list[bytes]]]:
-        """Read one page of a scan over fields or members, without their values.
+        """Read one page of HSCAN, SSCAN or ZSCAN with MATCH `pattern`, and return (next cursor, names without values).
 
-        Return the next cursor, and the names.
+        Raise ElementTooLarge for a name too big to read. With `small`, the key is known to fit, so no size is checked.
         """
         scan = SCAN_COMMANDS[kind]
         # NOVALUES came with TTLs on fields in Redis, and before them in Valkey.
@@ -236,7 +240,10 @@ class ValueReader:
         return cursor, found if kind == "set" else found[::2]
 
     def next_values(self, key: bytes, names: Sequence[bytes], small: bool = False) -> Reads[list[bytes | None]]:
-        """Return the values of as many of these fields, from the first on, as fit in a batch."""
+        """Read the values of the first of these hash fields, as many as fit in a batch. An absent field gives None.
+
+        With `small`, they are known to fit, so all are read without asking for their sizes.
+        """
         count = len(names)
         if not small:
             sizes = yield from self.value_sizes(key, names)
@@ -281,7 +288,10 @@ class ValueReader:
             self.budget.require_room_for_scan(key, members, size or 0)
 
     def _fields_that_fit(self, key: bytes, names: Sequence[bytes]) -> int | None:
-        """Return how many of the fields make a batch, or None if HSTRLEN is not allowed."""
+        """Return how many of the first fields fit in one batch, by their values' sizes. None if HSTRLEN is refused.
+
+        Raise ElementTooLarge if the first value is too big to read.
+        """
         if self._field_sizes:
             try:
                 return self._fitting(key, self._where.each(("HSTRLEN", key), names))
@@ -347,7 +357,10 @@ class ValueReader:
         return items[::-1] if backwards else items
 
     def _plain_range(self, key: bytes, kind: str, first: int, count: int, so_far: list[Any]) -> Reads[list[Any]]:
-        """Read the `count` items that follow those in `so_far`, without a script or a limit on bytes."""
+        """Read the next `count` items of a list or sorted set by one LRANGE or ZRANGE, with no limit on bytes.
+
+        `so_far` holds those already read from index `first`. From a negative index, the read goes towards the head.
+        """
         if count <= 0:
             return []
         low = first + len(so_far) if first >= 0 else first - len(so_far) - count + 1
@@ -355,7 +368,10 @@ class ValueReader:
         return pairs(found) if kind == "zset" else list(found)
 
     def _plain_entries(self, key: bytes, start: bytes, end: bytes, count: int, so_far: list[Any]) -> Reads[list[Any]]:
-        """Read up to `count` entries that follow those in `so_far`, without a script or a limit on bytes."""
+        """Read up to `count` stream entries up to id `end` by one XRANGE, with no limit on bytes.
+
+        The read begins after the last entry in `so_far`, or at id `start` if that is empty.
+        """
         if so_far and so_far[-1][0] == MAX_ID:
             return []
         (entries,) = yield [("XRANGE", key, id_after(so_far[-1][0]) if so_far else start, end, "COUNT", count)]

@@ -9,12 +9,15 @@ from remedis.server.protocol import Command
 
 
 def in_push_order(batch: Batch) -> list[Any]:
-    """Return a batch's elements in the order in which pushes put them back."""
+    """Return a batch's items in the order in which to push them back: reversed if they left a list's head."""
     return batch.items[::-1] if batch.side == "head" else batch.items
 
 
 def additions(batch: Batch, items: Sequence[Any]) -> list[Command]:
-    """Return the commands that put items back. `items` are some of the batch's, in push order."""
+    """Return the commands that add `items` to the batch's key, such as RPUSH or HSETNX. None overwrites a value.
+
+    `items` are some of the batch's, in the order that `in_push_order` gives.
+    """
     key = batch.key
     match batch.type:
         case "list":

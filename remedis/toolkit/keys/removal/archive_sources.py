@@ -47,7 +47,10 @@ def selects_other_keyspaces(context: PlanContext) -> bool:
 
 
 def _recorded(name: str, source: ArchiveSource) -> KeyspaceIdentity:
-    """Return the identity that an archive has for a source. For version 1, it is made from the names."""
+    """Return the identity of the keyspace that an archive calls `name`.
+
+    An archive of format 1 records none, so there it is made from the host names.
+    """
     if source.identity is None:
         return KeyspaceIdentity.from_version_1(source.names, {name: ""})
     return KeyspaceIdentity.from_json(source.identity)

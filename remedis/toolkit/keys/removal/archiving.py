@@ -90,7 +90,10 @@ class Archiver:
         return cls(context, path, task) if path and not context.run.check else None
 
     def save(self, planned: Sequence[RemovalBatch]) -> None:
-        """Save batches in the archive, and return once they are on disk."""
+        """Write each batch's `archived` items to the archive, with its key's expiry, and return once they are on disk.
+
+        They stay in doubt until `confirm` says whether they were removed.
+        """
         keyspace = self._keyspace
         batches = [batch.archived for batch in planned if batch.archived]
         for batch, expires_at in zip(batches, self._expiries(batches), strict=True):

@@ -84,7 +84,10 @@ class BegunKeys:
         return Finding("half-removed", "critical", show(key), message)
 
     def note_sending(self, batches: Sequence[tuple[KeyRemoval, RemovalBatch]]) -> None:
-        """Record, before they are sent, the batches that leave a key half removed."""
+        """Save in the state folder the lengths and cursor that these batches will leave half-removed keys with.
+
+        Call it before they are sent, so that a later run can know the keys. It acts only with --min-size or --idle.
+        """
         if not self._is_needed:
             return
         traces: dict[bytes, _Trace] = {}
@@ -110,7 +113,7 @@ class BegunKeys:
         self._keep(traces)
 
     def flush(self) -> None:
-        """Write the record again if keys have been forgotten. Call this only while a step is applied."""
+        """Save the record of half-removed keys if some were dropped from it. Call this only while a step is applied."""
         if self._has_dropped:
             self._store(Records(self._context.run.state))
 
@@ -130,12 +133,12 @@ class BegunKeys:
 
     @cached_property
     def _records(self) -> list[Record]:
-        """The keyspace's records of begun removals."""
+        """The state folder's records of half-removed keys in this keyspace. Empty without --min-size and --idle."""
         return self._context.records.starting_with(self._keyspace, _PREFIX) if self._is_needed else []
 
     @cached_property
     def _traces(self) -> dict[bytes, _Trace]:
-        """What is known of each key that a run with these options has begun, unless that was too long ago."""
+        """The recorded state of each key that a run with these options left half removed, within the last day."""
         stored = {record.name: record.value for record in self._records}.get(self._name, {})
         return {bytes.fromhex(key): _Trace(**trace) for key, trace in stored.items() if not _is_stale(trace["at"])}
 
@@ -148,9 +151,9 @@ class BegunKeys:
         return describe(self._keyspace, self._context.session.batches(), keys, lengths=self._may_read_keys)
 
     def _is_unfinished(self, info: KeyInfo) -> bool:
-        """Return whether a key is half removed.
+        """Return whether a begun key is half removed: of the same type, shorter than at first, and above its goal.
 
-        A key that is as long as it was, as after an undo, is whole.
+        A key that is as long as it was, as after an undo, is whole. If lengths cannot tell, return True.
         """
         trace = self._traces[info.key]
         if info.type != trace.type:
@@ -166,7 +169,10 @@ class BegunKeys:
         return _first_trace(removal)
 
     def _keep(self, traces: dict[bytes, _Trace]) -> None:
-        """Save these traces in the state folder. With --min-size, first read a few elements to know each key by."""
+        """Add these half-removed keys' traces to the record, and save it in the state folder.
+
+        With --min-size, each gets digests of a few of its elements. Without it, a key's first trace is never replaced.
+        """
         if not self._choice.min_size:  # no look at a key can make up for --idle, so its first trace will do
             traces = {key: trace for key, trace in traces.items() if key not in self._traces}
         if traces:
@@ -176,7 +182,7 @@ class BegunKeys:
             self._store(Records(self._context.run.state))
 
     def _drop(self, keys: Iterable[bytes]) -> None:
-        """Forget these keys, and note that the record has to be written again."""
+        """Take these keys out of the half-removed ones in memory, and note that the record has to be saved again."""
         for key in keys:
             del self._traces[key]
             self._has_dropped = True
@@ -203,7 +209,10 @@ class BegunKeys:
         }
 
     def _some_elements(self, key: bytes, trace: _Trace) -> Reads[Sequence[object]]:
-        """Read a few elements to know the key by: names at the cursor, a stream's first id, or both ends."""
+        """Read and return a few elements by which a half-removed key can be recognised later.
+
+        These are names at the trace's cursor for a hash or set, a stream's first id, or else the two end elements.
+        """
         reader = self._reader
         if trace.type in ("hash", "set"):
             _, names = yield from reader.next_names(key, trace.type, trace.cursor.encode(), b"*", _NAMES_MARKED)
@@ -217,7 +226,7 @@ class BegunKeys:
 
 
 def _first_trace(removal: KeyRemoval) -> _Trace:
-    """Return the record of a key whose removal begins now."""
+    """Return a new trace for a key whose removal begins now: its type, its length, and the length to end at."""
     before = None if isinstance(removal, GroupRemoval | OrphanRemoval) else removal.before
     goal = -1 if removal.whole else getattr(removal, "keep", 0)  # an emptied stream is still to be unlinked
     return _Trace(removal.type, before, goal, [], "0", [], time.time())

@@ -47,7 +47,10 @@ def read_groups(key: bytes) -> Reads[list[ConsumerGroup]]:
 def judge_group(
     server: ReadOnlyServer, reader: ValueReader, key: bytes, group: ConsumerGroup, seconds: float, now_ms: int
 ) -> Reads[bool | None]:
-    """Return True if no consumer has used the group for `seconds`, False if one has, and None if that is unknown."""
+    """Return True if no consumer has used the group for `seconds`, False if one has, and None if that is unknown.
+
+    It goes by the consumers' idle times, or else by the age of the first undelivered entry at server time `now_ms`.
+    """
     if group.consumers > _MOST_CONSUMERS:
         return None
     someone_waits = _has_blocked_reader(server)  # first, so that one who blocks meanwhile shows as a recent consumer
@@ -81,6 +84,7 @@ class _PendingRemoval(KeyRemoval):
 
     @property
     def unit(self) -> str:
+        """Always 'pending entries', as the name of what it removes."""
         return "pending entries"
 
     def outcome(self, batch: RemovalBatch, replies: list[Any]) -> tuple[int, int]:
@@ -88,7 +92,7 @@ class _PendingRemoval(KeyRemoval):
         return sum(replies), batch.length - sum(replies)
 
     def removed_after_lost_reply(self, batch: RemovalBatch) -> int | None:
-        """Return None if the group still holds all of the batch's pending entries, and else the batch's count."""
+        """Return the batch's count if the server shows that it was carried out despite a lost reply, or else None."""
         described = Batch(self.key, GROUP, 0, batch.items, stream={"name": self.groups[0]})
         return None if Presence(self.keyspace).holds(described) else batch.count
 
@@ -104,7 +108,7 @@ class _PendingRemoval(KeyRemoval):
         return RemovalBatch(ConditionalWrite(self.key, (), ()), 0, self.length, last=not self.groups)
 
     def _pending(self, group: ConsumerGroup, most: int) -> Reads[list[Any]]:
-        """Read and return the next `most` pending entries of a group."""
+        """Read a group's next `most` pending entries, each as [id, consumer, delivery time, count]."""
         (page,) = yield [("XPENDING", self.key, group.name, self.cursor or b"-", "+", most)]
         return pending_items(page, self.keyspace.primary_of(self.key).now_ms())
 
@@ -181,7 +185,7 @@ class GroupRemoval(_PendingRemoval):
 
 
 def _description(group: ConsumerGroup, consumers: Sequence[bytes] = ()) -> dict[str, Any]:
-    """Return a group in the form that an archive keeps."""
+    """Return a group as an archive keeps it: its name, last delivered id, entries read and consumers' names."""
     return {
         "name": group.name,
         "last_delivered_id": group.last_delivered_id,

@@ -67,6 +67,7 @@ class KeyRemoval:
     findings: list[Finding] = field(default_factory=list)
 
     def __post_init__(self) -> None:
+        """Start the key's current `length` at `before`, its length before the removal."""
         self.length = self.before
 
     @property
@@ -76,7 +77,7 @@ class KeyRemoval:
 
     @property
     def reads_values(self) -> bool:
-        """Whether finding a batch means reading elements, and not only counting them."""
+        """Whether finding a batch means reading elements, and not only counting them. True by default."""
         return True
 
     @property
@@ -116,7 +117,7 @@ class KeyRemoval:
         self.findings.append(Finding(code, severity, show(self.key), message, remedy))
 
     def limit_without_scripts(self, reader: ValueReader, count: int) -> int:
-        """Return how many of `count` elements one batch may free.
+        """Return `count`, capped for a big key where EVAL is not allowed. The cap is noted in `reader` for a finding.
 
         Only a script can stop when the elements turn out to be big, so without one a batch stays small.
         """

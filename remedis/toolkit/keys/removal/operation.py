@@ -19,14 +19,17 @@ class ArchivingOperation(KeyOperation[Work]):
     archive: File | None = Field(None, description="Save what is removed to this file first, for `restore`.")
 
     def work_for(self, host: Host) -> dict[str, Any]:
-        """Return the options, with only whether there is an archive, since its path does not affect the data."""
+        """Return the options that define the work, with `archive` as True or False.
+
+        The archive's path does not affect the data.
+        """
         return dict(self) | {"archive": bool(self.archive)}
 
     def turn_name(self, host: Host) -> str | None:
-        """Return the lock that archiving tasks share, or None without --archive."""
+        """Return the name of the lock by which runs that archive or restore take turns, or None without --archive."""
         return ARCHIVE_TURN if self.archive else None
 
     def prepare(self, run: Run, hosts: Sequence[Host]) -> None:
-        """Check the keys' options, and that the archive can be written."""
+        """Raise if --db, --keys-from or --archive cannot be used. Open the archive, or in a check only test it."""
         super().prepare(run, hosts)
         prepare_archive(run, self.archive)

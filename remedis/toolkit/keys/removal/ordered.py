@@ -39,6 +39,7 @@ class _OrderedRemoval(KeyRemoval):
 
     @property
     def reads_values(self) -> bool:
+        """True only while archiving, since a removal by position needs no look at the elements."""
         return self.archiving
 
     def _read_end(self, reader: ValueReader, count: int, skip: int = 0) -> Reads[list[Any]]:
@@ -47,10 +48,10 @@ class _OrderedRemoval(KeyRemoval):
         return reader.next_range(self.key, self.type, first, count, self.small)
 
     def _read_with_beyond(self, reader: ValueReader, count: int) -> Reads[tuple[list[Any], list[Any]]]:
-        """Return (the next batch's items, any items after them that have been read already).
+        """Read up to `count` items at the end being removed. Return (those, any further items that are known already).
 
-        Over a slow link, the read for the batch after this one travels with this one's write. The write's guard makes
-        sure that what was read so early is still there.
+        Over a slow link it also asks early for the next batch, so that this read travels with the coming write.
+        Each write's guard makes sure that what was read so early is still there.
         """
         server = self.keyspace.primary_of(self.key)
         ahead = self._ahead
@@ -78,7 +79,10 @@ class _OrderedRemoval(KeyRemoval):
         return items[:count] if self.side == "head" else items[-count:]
 
     def _archived(self, length: int, items: list[Any], guards: list[tuple[Command, Any]]) -> RemovalBatch:
-        """Return a batch that archives these items at the key's end, and removes them if they are still there."""
+        """Return a batch that archives these items at the key's end, and removes them if they are still there.
+
+        `length` is the key's length now. The checks on the items are appended to `guards`, the caller's own conditions.
+        """
         count = len(items)
         at_head = self.side == "head"
         scored = self.type == "zset"
@@ -106,7 +110,10 @@ class EndRemoval(_OrderedRemoval):
     keep: int = 0
 
     def next_batch(self, reader: ValueReader, most: int) -> NextBatch:
-        """Return the next batch of elements at one end of the key, or None once it is short enough."""
+        """Return a batch that removes up to `most` elements at one end, or None once only `keep` are left.
+
+        A stream that is empty by then gets one more batch, which unlinks it.
+        """
         # A reply is half a round trip old when it comes. A batch that archives has guards, which allow for more.
         trips = self.keyspace.primary_of(self.key).link.round_trip * (3 if self.archiving else 0)
         if time.monotonic() - self.length_seen_at > _JUST_NOW + trips or self.length - most <= self.keep:
@@ -122,7 +129,10 @@ class EndRemoval(_OrderedRemoval):
         return batch
 
     def batches_after(self, batch: RemovalBatch, reader: ValueReader, most: int) -> list[RemovalBatch]:
-        """Return more batches of the same size to send ahead, but not the key's last. Empty while archiving."""
+        """Return up to `most` batches of the same size, to send before the reply to `batch`. Each guards the length.
+
+        The key's last batch is never among them. While archiving there are none.
+        """
         if self.archiving or not batch.count:
             return []
         following: list[RemovalBatch] = []
@@ -155,7 +165,7 @@ class EndRemoval(_OrderedRemoval):
         return ("LTRIM", self.key, *((-length, -1) if self.side == "head" else (0, length - 1)))
 
     def _unlink_empty_stream(self) -> NextBatch:
-        """Return the batch that deletes a stream which has no entries left.
+        """Return the batch that unlinks a stream if it still has no entries, or None if the key is gone.
 
         Other types vanish with their last element.
         """
@@ -236,9 +246,10 @@ class ScoreRemoval(_OrderedRemoval):
         return self.batch(length, count, while_time_allows(writes), [(self._count_below, AtLeast(count))])
 
     def _by_score(self, reader: ValueReader, length: int, count: int) -> Reads[RemovalBatch]:
-        """Return a batch that removes the lowest members by score.
+        """Return a batch that removes about `count` of the lowest of `length` members by ZREMRANGEBYSCORE.
 
-        A write by score needs no guard, so it suits a busy key where there are no scripts.
+        That needs no guard, so it suits a busy key where there are no scripts.
+        If too many members share the lowest score, the batch goes by rank instead.
         """
         edge = yield from self._read_end(reader, 1, skip=count - 1)
         if not edge or float(score := edge[0][1]) >= self.bound:

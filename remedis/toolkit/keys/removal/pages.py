@@ -51,12 +51,15 @@ class PageRemoval:
         yield self.progress
 
     def _answered(self) -> Iterator[Effect]:
-        """Yield the effects of the batches that have had their reply."""
+        """Yield the changes and counts for the keys that the server has confirmed as removed so far."""
         answered = range(self._counted)
         return self._effects(self.page.pick(sorted({*answered} - {*self._refused}) if self._refused else answered))
 
     def _after_lost_reply(self, keyspace: Keyspace) -> Iterator[Event]:
-        """Settle the archive, yield the effects for the keys that have gone, and note the others in `kept`."""
+        """Find out which of the page's keys have gone, mark that in the archive, and yield their changes and counts.
+
+        The keys that still exist are noted in `kept`. The progress is yielded last.
+        """
         self.archiver.resolve_unconfirmed()
         page = self.page
         exists = ask_each(keyspace, keyspace.session.batches(start=128), ("EXISTS",), page.keys)
@@ -66,7 +69,7 @@ class PageRemoval:
         yield self.progress
 
     def _effects(self, gone: KeyPage) -> Iterator[Effect]:
-        """Yield the changes and the counts for these removed keys."""
+        """Yield a change that lists these keys as removed, and a tally of the keys, their bytes and their elements."""
         if not gone:
             return
         counts = Tally(keys=len(gone), bytes=sum(map(self.memory.__getitem__, gone.keys)))

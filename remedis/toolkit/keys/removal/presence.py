@@ -56,7 +56,10 @@ class Presence:
         return all(same for _, same in self.compare(batch))
 
     def list_has(self, key: bytes, start: int, items: Sequence[bytes]) -> bool:
-        """Return whether the list has these elements from index `start`. Most misses show at the first."""
+        """Return whether the list has exactly these elements from index `start`, which may be negative.
+
+        The first element is compared alone before the rest, since most mismatches show there.
+        """
         try:
             return all(self.values.range(key, "list", start, len(some)) == some for some in (items[:1], items))
         except ElementTooLarge as error:
@@ -95,7 +98,7 @@ class Presence:
         return False
 
     def _from_end(self, key: bytes, side: str | None, length: int) -> Iterator[bytes]:
-        """Yield a list's elements from one end inwards, to a limited depth."""
+        """Yield the elements of a list of `length` from its `side` (head, else tail) inwards, to a limited depth."""
         for depth in range(0, min(length, _DEEPEST), _PAGE):
             count = min(_PAGE, length - depth)
             if side == "head":

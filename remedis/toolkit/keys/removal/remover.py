@@ -59,7 +59,10 @@ class BatchRemover:
         self._written: deque[tuple[KeyRemoval, RemovalBatch]] = deque()  # still to be given to `after_write`
 
     def remove(self, removals: Sequence[KeyRemoval], keyspace: Keyspace) -> Iterator[KeyRemoval]:
-        """Carry the removals out. After each batch, yield the first removal in it."""
+        """Remove the elements from the keys, batch by batch, and yield each batch's first removal to show progress.
+
+        Batches whose replies were lost earlier are settled first. Each removal gathers its own counts and findings.
+        """
         self._resolve_unconfirmed(keyspace)
         begun = self._filters.begun if self._filters else None
         for removal in self._in_batches(removals, partial(self._remove, keyspace)):
@@ -70,7 +73,10 @@ class BatchRemover:
             begun.flush()
 
     def count(self, removals: Sequence[KeyRemoval]) -> Iterator[KeyRemoval]:
-        """Go through the batches as `remove` does, but only count what would go."""
+        """Go through the batches as `remove` does, and yield the same, but write nothing.
+
+        Each removal is marked as a dry run, and its `removed` counts what would go.
+        """
         for removal in removals:
             removal.dry_run = True
         return self._in_batches(removals, _pretend)
@@ -151,7 +157,10 @@ class BatchRemover:
         return planned
 
     def _spare_changed_keys(self, removals: list[KeyRemoval]) -> None:
-        """End the removals whose key has been used, or given a TTL, since it was chosen."""
+        """Check the filters again, and end each removal whose key no longer passes, as after a use or a new TTL.
+
+        A key that is partly removed by then gets a warning.
+        """
         if not self._filters:
             return
         for begun in (False, True):
@@ -174,7 +183,10 @@ class BatchRemover:
         return batch
 
     def _remove(self, keyspace: Keyspace, planned: Planned) -> None:
-        """Archive the batches if there is an archive, send them, and update each removal from the replies."""
+        """Archive the batches if there is an archive, send them, and update each removal from the replies.
+
+        A batch whose guards failed counts as a conflict. Over a slow link, further batches are sent without waiting.
+        """
         ahead = self._batches_ahead(planned)
         if self._filters:
             self._filters.begun.note_sending([*planned, *((planned[0][0], batch) for batch in ahead)])
@@ -204,16 +216,19 @@ class BatchRemover:
         self._look_after_writes(keyspace)
 
     def _look_after_writes(self, keyspace: Keyspace) -> None:
-        """Give each written batch to its removal's `after_write`, so that a lost connection skips none."""
+        """Call each removal's `after_write` for its written batches.
+
+        A batch stays queued until that call returns, so that a lost connection skips none.
+        """
         while self._written:
             removal, batch = self._written[0]
             removal.after_write(keyspace, batch)
             self._written.popleft()
 
     def _batches_ahead(self, planned: Planned) -> list[RemovalBatch]:
-        """Return the batches to send without waiting for this one's reply.
+        """Return the further batches of a key to send before the reply to the planned one, or [] if that is not safe.
 
-        Over a slow link, the wait for each reply would take far longer than the work.
+        This is only for one big key over a slow link, where waiting for each reply takes longer than the work.
         """
         if len(planned) != 1:
             return []
@@ -251,7 +266,10 @@ class BatchRemover:
         ]
 
     def _write_heavy(self, keyspace: Keyspace, removal: KeyRemoval, batch: RemovalBatch) -> Replies:
-        """Send a write that compares a big string. Give the key up if it can only be done with a stall."""
+        """Send a write whose guards compare a big string, and return its replies, or None if it was not carried out.
+
+        If it can only be done with a stall, and that is not allowed, give the key up with a critical finding.
+        """
         try:
             return run_conditionally(keyspace, [batch.write])[0]
         except NoAtomicWrite:
@@ -309,12 +327,12 @@ def _next_shares(queue: deque[KeyRemoval], room: int, bytes_left: int) -> list[t
 
 
 def _share(removal: KeyRemoval, room: int) -> int:
-    """Return how many of a key's elements may go in a batch with this much room."""
+    """Return how many of a key's elements may go in a batch that has `room` for so many small elements."""
     return max(1, min(room // removal.element_weight, removal.batch_limit))
 
 
 def _cost(removal: KeyRemoval, room: int) -> int:
-    """Return how much of a batch's room this key's next removal takes."""
+    """Return how much of a batch's `room`, counted in small elements, this key's next share would take."""
     if removal.type == "string":
         return removal.goal + _KEY_COST
     return min(_share(removal, room), max(removal.goal - removal.worked, 1)) * removal.element_weight + _KEY_COST
@@ -339,9 +357,9 @@ def _account(removal: KeyRemoval, batch: RemovalBatch, replies: list[int]) -> No
 
 
 def _advance(removal: KeyRemoval, batch: RemovalBatch, removed: int, length: int, *, complete: bool = True) -> None:
-    """Update a removal's counts and cursor after a batch. Give it up if the key grows faster than it shrinks.
+    """Update a removal's counts, cursor and `done` after a batch that took `removed` elements and left `length`.
 
-    `complete` is false if the server left out some of the batch's writes.
+    Give it up if the key grows faster than it shrinks. `complete` is false if the server skipped some of the writes.
     """
     removal.removed += removed
     removal.worked += max(removed, batch.weight, 1)
@@ -361,7 +379,10 @@ def _advance(removal: KeyRemoval, batch: RemovalBatch, removed: int, length: int
 
 
 def _stop_at(removal: KeyRemoval, failure: Failure) -> None:
-    """End the removal if an element is too large, or the key is gone or replaced. Raise any other failure."""
+    """End the removal, with a finding, if `failure` says an element is too large or the key is gone or replaced.
+
+    Raise any other failure.
+    """
     if isinstance(failure, ElementTooLarge):
         removal.give_up(
             failure.code, "critical", f"{'the rest is ' if removal.removed else ''}left in place: {failure.cause}"

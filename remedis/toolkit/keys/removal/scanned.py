@@ -21,7 +21,10 @@ class ScanRemoval(KeyRemoval):
     pattern: bytes = b"*"
 
     def next_batch(self, reader: ValueReader, most: int) -> NextBatch:
-        """Return the batch for the scan's next page, or None once the key is empty."""
+        """Scan about `most` more elements, and return a batch that removes those that match. None if the key is empty.
+
+        In a dry run the batch only counts them, and some of their names go into `samples`.
+        """
         (self.length,) = yield [self.read_length]
         if not self.length:
             return None
@@ -50,7 +53,7 @@ class ScanRemoval(KeyRemoval):
         return self.archiving
 
     def _chosen(self, names: list[bytes]) -> Reads[list[bytes]]:
-        """Return those of the matching names that are to go."""
+        """Return those of the matching names that are to be removed: by default, all of them."""
         yield from ()
         return names
 

@@ -24,7 +24,10 @@ def last_batch(keyspace: ReadOnlyKeyspace, key: bytes) -> NextBatch:
 
 
 def read_state(keyspace: ReadOnlyKeyspace, key: bytes) -> Reads[tuple[dict[str, Any], list[Any]]]:
-    """Return a stream's state as an archive has it, and the reply to XINFO GROUPS."""
+    """Read a stream's IDs, counters, groups and pending entries. Return (that state, the raw XINFO GROUPS reply).
+
+    The state is a dict in the form that an archive keeps.
+    """
     info, listed = yield [("XINFO", "STREAM", key), ("XINFO", "GROUPS", key)]
     groups = []
     for group in map(as_dict, listed):

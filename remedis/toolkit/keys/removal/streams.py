@@ -36,7 +36,10 @@ class StreamRemoval(KeyRemoval):
     _removed_before_nodes: int = -1  # `removed` before the last try at dropping whole nodes
 
     def next_batch(self, reader: ValueReader, most: int) -> NextBatch:
-        """Return the next batch of the oldest entries that may go, or None if there is none."""
+        """Return a batch that removes up to `most` of the oldest entries that may go, or None if there is none.
+
+        If the whole key is to go, the last batch unlinks the emptied stream.
+        """
         (length,) = yield [self.read_length]
         self.length = length
         if self.dry_run:
@@ -87,12 +90,15 @@ class StreamRemoval(KeyRemoval):
 
     @property
     def _has_minid(self) -> bool:
-        """Whether XTRIM MINID can be trusted."""
+        """Whether the server has an XTRIM MINID that is safe to use, as it is from Redis 7.0 on."""
         # Redis 6.0 has no MINID, and 6.2.6's can take newer entries too. Subcommands came with 7.0.
         return self.keyspace.offers("xgroup|create")
 
     def _up_to(self, length: int, entries: list[Any]) -> RemovalBatch:
-        """Return a batch that removes the stream's oldest entries, up to the last of these."""
+        """Return a batch that removes these oldest entries from a stream of `length`, by XTRIM or else by XDEL.
+
+        While archiving, it also saves them, and its guard checks that the stream still begins with the first.
+        """
         key = self.key
         newest = entries[-1][0]
         if newest == MAX_ID:  # no entry can follow it, and no MINID
@@ -112,7 +118,7 @@ class StreamRemoval(KeyRemoval):
         return batch
 
     def conflict(self) -> None:
-        """Halve the next batch, and start again at the oldest entry."""
+        """Count a failed guard, halve the next batch, and start again at the oldest entry."""
         super().conflict()
         self.cursor = b""
 

@@ -16,7 +16,10 @@ class StringRemoval(KeyRemoval):
     """Saves a string, which is read in pieces, and unlinks it if it is unchanged."""
 
     def next_batch(self, reader: ValueReader, most: int) -> NextBatch:
-        """Read the whole string, and return the batch that removes it if it is unchanged."""
+        """Read the whole string, and return a batch that archives it and unlinks it if it is unchanged.
+
+        Return None if the key is gone.
+        """
         key = self.key
         if (pieces := (yield from reader.string_pieces(key))) is None:
             self.length = 0

@@ -51,7 +51,11 @@ class ServerFilters:
         return bool(self._choice.type or self._choice.no_ttl or self._idle)
 
     def select(self, keys: list[bytes]) -> Selected:
-        """Return the keys that pass the filters, and those left undecided. Forget our own reads of earlier keys."""
+        """Apply --type, --no-ttl, --idle and --min-size to a new page of keys, by asking the servers.
+
+        Return the keys that pass, those that cannot be judged, and the number that are too small.
+        What `note_read` has recorded for earlier pages is forgotten.
+        """
         if self._idle:
             self._idle.forget_reads()
         self._selected_at = time.monotonic()
@@ -68,7 +72,10 @@ class ServerFilters:
         return keys
 
     def conditions(self, key: bytes) -> list[tuple[Command, Any]]:
-        """Return the guards that the primary checks together with a write to this key."""
+        """Return the guards for --idle, --no-ttl and --type, each as (command, expected reply).
+
+        The primary checks them together with a write to this key.
+        """
         choice = self._choice
         conditions = self._idle.conditions(key) if self._idle else []
         if choice.no_ttl:

@@ -63,7 +63,10 @@ class IdleCheck:
         self.reading_resets = not all(primary.keeps_idle_times for primary in self._keyspace.primaries)
 
     def judge(self, keys: Sequence[bytes], *, ask_replicas: bool = True) -> IdleVerdict:
-        """Return the keys that are idle on their primary and its replicas, and those of which that is not known."""
+        """Return the keys that are idle on their primary and its replicas, and those of which that is not known.
+
+        A finding is reported for each reason why it is not known. Without `ask_replicas`, only the primary is asked.
+        """
         by_primary: dict[ReadOnlyServer, list[bytes]] = defaultdict(list)
         for key in keys:
             by_primary[self._keyspace.primary_of(key)].append(key)
@@ -104,7 +107,10 @@ class IdleCheck:
     def _idle_on(
         self, server: ReadOnlyServer, is_primary: bool, keys: list[bytes], unknown: list[bytes]
     ) -> list[bytes]:
-        """Return the keys that are idle on this server. Add those that it cannot vouch for to `unknown`."""
+        """Return the keys that OBJECT IDLETIME shows as idle on this server, where that can be trusted.
+
+        Others that look idle are added to `unknown`, with a finding that says why, such as a fork or a shared integer.
+        """
         if not keys:
             return []
         where = self._keyspace if is_primary else server

@@ -35,7 +35,10 @@ class KeyFile:
     """The keys that a file names. Threads may share it."""
 
     def __init__(self, name: str, file: TextIO) -> None:
-        """Read all names into a temporary database, each only once."""
+        """Read the file's keys into a temporary SQLite database, each once, and note the file's digest.
+
+        Raise UsageError for a bad line. `name` is the file's name, for errors and to tell a CSV.
+        """
         self.name = name
         self._checksum = hashlib.sha256()
         self._lock = threading.Lock()
@@ -107,7 +110,10 @@ class KeyFile:
             yield None, None, self._name(line, number)
 
     def _refuse_columns(self, lines: Iterable[tuple[int, str]], *, is_named_csv: bool) -> None:
-        """Refuse a table without a column of keys. Each of its rows would be taken for one name."""
+        """Raise UsageError if one of these (number, text) lines shows a table, though no `key` column was found.
+
+        Each of its rows would be taken for one name. With `is_named_csv` (a .csv or .tsv file), any delimiter shows it.
+        """
         for number, line in lines:
             cells = [cell.strip(' "').lower() for cell in re.split(f"[{_DELIMITERS}]", line)]
             has_columns = len(cells) > 1 and not _QUOTED.fullmatch(line.strip())

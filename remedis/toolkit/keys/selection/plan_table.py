@@ -27,6 +27,7 @@ class PlanTable:
         self._families: dict[tuple[int, str], Families] = defaultdict(Families)
 
     def __bool__(self) -> bool:
+        """Return whether any key has been counted."""
         return bool(self._families)
 
     def add(self, db: int, keys: Sequence[KeyInfo], sizes: Mapping[bytes, int]) -> None:

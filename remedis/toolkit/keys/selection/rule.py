@@ -36,7 +36,7 @@ class PagePlanner(ABC):
         """Look at a page of chosen keys, and yield what there is to do."""
 
     def findings(self) -> Iterator[Finding]:
-        """Yield what is left to say after the last page."""
+        """Yield the findings to report after a database's last page. By default there are none."""
         return iter(())
 
 
@@ -63,7 +63,10 @@ class ActiveRule:
         self._excluded = compile_globs(self.choice.exclude).fullmatch
 
     def select(self, matching: list[bytes]) -> Selected:
-        """Apply --exclude and the server's filters to names that match the rule's patterns, and return the result."""
+        """Apply --exclude and the server's filters to names that match the rule's patterns.
+
+        Return the keys that pass, those that cannot be judged, and the number that are too small.
+        """
         names = list(filterfalse(self._excluded, matching)) if self.choice.exclude else matching
         return self.filters.select(names)
 

@@ -57,7 +57,10 @@ class KeySelector:
         self._memory_before: dict[str, int] = {}
 
     def run(self) -> RuleEvents:
-        """Scan for the keys, and yield each step and event with its rule's number. Resume a stopped scan first."""
+        """Find the keys, and yield (rule number, step or event) for the work on them. 0 stands for no rule.
+
+        A stopped run's scan is finished first. At the end come a check's table of keys, or a run's table of memory.
+        """
         context = self._context
         yield from self._refusals()
         with self._cursor() as cursor:
@@ -86,7 +89,10 @@ class KeySelector:
                 yield number, event
 
     def _scan(self, cursor: SavedCursor | None) -> RuleEvents:
-        """Yield the work on each database from the cursor's position on, and then have the cursor forgotten."""
+        """Yield the steps and events for each database, from the saved cursor's position on if there is one.
+
+        The last event has the runner delete the saved cursor.
+        """
         start = cursor.position if cursor else None
         for db in self._source.databases():
             if not start or db >= start[0]:
@@ -108,7 +114,10 @@ class KeySelector:
         return open_cursor(context.run.state, scan)
 
     def _database(self, db: int, position: Sequence[int], cursor: SavedCursor | None) -> RuleEvents:
-        """Switch to a database, and yield each rule's steps and events for its keys from `position` on."""
+        """Switch to a database, and yield each rule's steps and events for its keys from `position` on.
+
+        After each group of pages, an event saves the position in `cursor`. The rules' closing findings come last.
+        """
         if db != self._keyspace.db:
             self._keyspace.use(db)
         scanning_all = isinstance(self._source, ScannedNames)
@@ -154,7 +163,11 @@ class KeySelector:
     def _apply_rule(
         self, rule: ActiveRule, names: list[bytes], page: Page
     ) -> Generator[tuple[int, Step[Any] | Event], None, list[bytes]]:
-        """Yield one rule's steps and events for these names. Return the names that later rules may still take."""
+        """Filter these names by one rule, and yield its planner's steps and events. Return the names for later rules.
+
+        Protected and undecided keys are only counted, and a half-removed one that fails the filters gets a finding.
+        A rule over --max-keys yields no steps. `page` gives the scan's progress.
+        """
         keys, undecided, too_small = rule.select(names)
         begun = rule.filters.begun
         half_removed = begun.unfinished(sorted(set(left).difference(keys))) if (left := begun.among(names)) else []
@@ -183,9 +196,9 @@ class KeySelector:
         return passed_on
 
     def _without_own_work(self, rule: ActiveRule, tally: Tally) -> Tally:
-        """Return the tally without the keys that only count as already done because this job did them earlier.
+        """Return the tally with its count of already-done keys lowered by those that this job has changed itself.
 
-        A job that scans twice meets such keys again.
+        A job that scans twice meets such keys again, and would count them twice.
         """
         name, place = rule.planner.counts_done_as, (self._keyspace.db, rule.number)
         if not (own := min(tally.get(name, 0), self._to_meet_again[place])):

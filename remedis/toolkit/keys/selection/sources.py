@@ -126,14 +126,20 @@ class ApprovedNames(NameSource):
     """The keys of a plan, and no others."""
 
     def __init__(self, approved: JobPlan) -> None:
+        """Take the names from this job's section of the approved plan."""
         self._plan = approved.plan
         self._section = approved.section
         self.identity = [self._plan.id, self._section.number]
 
     def databases(self) -> list[int]:
+        """Return the databases in which the approved plan has keys for this job."""
         return self._plan.databases(self._section)
 
     def pages(self, db: int, position: Sequence[int] = ()) -> Iterator[Names]:
+        """Yield the approved plan's keys in `db` in pages, each with its rule's number. No server is asked.
+
+        `position` is (pages, keys) that were given already, to resume after them.
+        """
         skip, done = position or (0, 0)
         for number, page in enumerate(self._plan.pages(self._section, db, skip), skip + 1):
             done += len(page.items)

@@ -19,7 +19,10 @@ _KEYS_AT_ONCE = 16  # each reply may use the whole budget of bytes
 def estimate_sizes(
     where: Readable, batches: Batches, keys: Sequence[bytes], *, may_read_keys: bool
 ) -> list[int | None]:
-    """Estimate sizes without MEMORY USAGE: None for a key that is gone, and 1 where the size cannot be told."""
+    """Return each key's size in bytes without MEMORY USAGE, from its length and a few of its elements.
+
+    A key that is gone gives None. One that cannot be sized gives 1, as all do without `may_read_keys`.
+    """
     described = describe(where, batches, keys, lengths=may_read_keys)
     collections = [info for info in described if info.length and info.type in _ELEMENT_OVERHEAD]
     reader = ValueReader(where)

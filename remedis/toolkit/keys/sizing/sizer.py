@@ -37,7 +37,10 @@ class KeySizer:
         self._batches = {0: where.session.batches(start=32, limit=2**16)}  # by the size of the sample
 
     def estimate(self, keys: Sequence[bytes]) -> list[int | None]:
-        """Return quick sizes: exact for what UNLINK frees at once, rough for the rest, and None for a missing key."""
+        """Return each key's size in bytes from a small MEMORY USAGE sample, or None for a missing key.
+
+        It is exact for a collection so small that UNLINK frees it at once, and rough for a bigger one.
+        """
         return self._usage(keys, FREED_AT_ONCE + 1)
 
     def refine(self, estimates: Mapping[bytes, int]) -> dict[bytes, int]:
@@ -54,7 +57,7 @@ class KeySizer:
         return self.has_memory_usage or self._may_read_keys
 
     def ask(self, prefix: Command, keys: Sequence[bytes], suffix: Command = ()) -> list[Any]:
-        """Send a quick command for each key, in batches, and return the replies."""
+        """Send `*prefix key *suffix` for each key, in batches, and return the replies. The command must be quick."""
         return ask_each(self._where, self._batches[0], prefix, keys, suffix)
 
     def sample(self, lengths: Mapping[bytes, int], samples: int) -> dict[bytes, int]:
@@ -82,7 +85,10 @@ class KeySizer:
         return found
 
     def measure_against(self, keys: Sequence[bytes], limit: int) -> dict[bytes, int]:
-        """Return each key's size, with the THOROUGH samples for big keys that may be on either side of `limit`."""
+        """Return each key's size in bytes, measured well enough to tell whether it reaches `limit` bytes.
+
+        A big key whose size is near the limit is measured again with much larger samples.
+        """
         sizes = dict(zip(keys, self.measure(keys), strict=True))
         doubt = THOROUGH[-1] // SAMPLES[-1]  # how many times one large element in the sample can be counted
         least = max(SAMPLES[-1] * _LEAST_ELEMENT, limit // doubt)

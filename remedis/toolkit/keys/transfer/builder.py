@@ -50,7 +50,7 @@ class Draft:
     lost: list[str] = field(default_factory=list)  # what a stream is without, in words
 
     def is_whole(self, keyspace: Keyspace) -> bool:
-        """Return whether it exists with the length written, and so has not expired or got a late write."""
+        """Return whether the draft's key exists with the length that was written, so it has not expired or changed."""
         if not keyspace.call("EXISTS", self.name):
             return False
         if self.type not in LENGTH_COMMANDS:
@@ -103,7 +103,10 @@ class KeyBuilder:
         return Draft(name, source.type, Digest(source.type))
 
     def build(self, draft: Draft, source: WholeKey) -> Iterator[Progress]:
-        """Write the source's contents to the draft, after unlinking whatever has the draft's name."""
+        """Write the source's contents to the draft's temporary key, in batches, and yield the progress.
+
+        Whatever has the draft's name is unlinked first. The draft's length and digest follow what is written.
+        """
         self._keyspace.call(*self._keyspace.unlink(draft.name))  # of a run that was cut off
         if source.is_opaque:
             self._restore(draft, source)
@@ -133,7 +136,10 @@ class KeyBuilder:
             yield some
 
     def _write(self, draft: Draft, source: WholeKey, items: Sequence[Any]) -> Iterator[Progress]:
-        """Add items to the draft in batches, and wait for the replicas after each."""
+        """Add items and any field TTLs to the draft in batches. After each, wait for the replicas and yield progress.
+
+        Raise Failure if the server lacks the memory for a batch.
+        """
         kind, name = draft.type, draft.name
         for some in self.split(source.key, kind, items):
             if kind == "string":  # it grows by doubling at first, and may be moved as it does
@@ -167,9 +173,10 @@ class KeyBuilder:
         return replies
 
     def _build_stream(self, draft: Draft, source: WholeKey, state: dict[str, Any]) -> Iterator[Progress]:
-        """Build a stream with its groups and their pending entries.
+        """Write a stream's entries to the draft, then the IDs, groups and pending entries in `state`. Yield progress.
 
         No command makes an entry pending without its message, so a placeholder stands in for each that is gone.
+        The placeholders are deleted at the end. What could not be rebuilt is noted in `draft.lost`.
         """
         keyspace = self._keyspace
         name = draft.name

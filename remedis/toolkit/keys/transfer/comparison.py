@@ -46,7 +46,10 @@ class Comparison:
     def __init__(
         self, source: PlanContext, target: PlanContext, report: Callable[[bytes, str], None], *, allow_stall: bool
     ) -> None:
-        """Compare the two sides' clocks. `report` is later called with each key that differs, and how it differs."""
+        """Set up readers for both sides, and measure how their clocks differ.
+
+        `report` is later called with each key that differs, and how. `allow_stall` allows reading huge elements.
+        """
         self._source, self._target = (KeyReader(side.keyspace, allow_stall=allow_stall) for side in (source, target))
         self._may_read_keys = source.may_read_keys and target.may_read_keys
         self._clocks = Clocks.between(source.keyspace, target.keyspace)
@@ -110,7 +113,10 @@ class Comparison:
         self._suspected = 0
 
     def _narrow(self, keys: Sequence[bytes], found: dict[bytes, Differences]) -> None:
-        """Keep as suspects only the parts of these keys that still differ, and note which side has changed."""
+        """Keep as suspects only the parts of these keys that still differ, and note which side has changed.
+
+        `found` holds the differences of the latest comparison. A key with no such part left is dropped.
+        """
         for key in keys:
             now = found.get(key, {})
             parts = self._suspects.pop(key)
@@ -126,7 +132,10 @@ class Comparison:
                 self._suspects[key] = left
 
     def _look(self, keys: Sequence[bytes], *, again: bool = False) -> _Look:
-        """Compare these keys on both sides, and return the differences by key. Count the keys unless `again`."""
+        """Compare these keys on both sides, and return the differences by key. Yield progress, findings and counts.
+
+        `again` says that they were counted before. Where values may not be read, only their existence is compared.
+        """
         if not self._may_read_keys:
             return (yield from self._look_at_names(keys, again=again))
         found: dict[bytes, Differences] = {}
@@ -144,7 +153,10 @@ class Comparison:
         return found | {key: {"key": Difference(ONLY_IN_TARGET, False, True)} for key in extra}
 
     def _look_at_names(self, keys: Sequence[bytes], *, again: bool) -> _Look:
-        """Return the keys that exist on one side only, and yield the counts. No value is read."""
+        """Return a difference for each key that exists on one side only, without reading any value.
+
+        Unless `again`, yield a count of those keys, and of the keys on both sides as unread.
+        """
         ours, theirs = self._source.existing(keys), self._target.existing(keys)
         if not again:
             yield Tally(keys=len(ours ^ theirs), unread_keys=len(ours & theirs))
@@ -165,7 +177,10 @@ class Comparison:
         return found | {key: {"key": Difference("only in the source", True, False)} for key in places}
 
     def _look_at_pair(self, source: WholeKey, target: WholeKey | None) -> _Look:
-        """Return one key's differences under its name. Yield a finding instead if an element is too large to read."""
+        """Compare one key on both sides, and return {key: its differences}, or {} if they are equal.
+
+        If an element is too large to read, yield a critical finding and return {}.
+        """
         try:
             differences = yield from compare_keys(source, target, self._clocks, _MOST_IN_A_KEY)
         except ElementTooLarge as error:

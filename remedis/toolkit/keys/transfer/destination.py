@@ -79,7 +79,7 @@ class TwoKeyspaces(KeyOperation[Work]):
         return target
 
     def require_databases(self, job: PlanContext) -> None:
-        """Refuse --db all, before any write, if the target lacks one of the source's databases."""
+        """Raise Failure for --db all, before any write, if the target lacks one of the source's databases."""
         if self.db != "all" or not (highest := max(job.keyspace.databases(), default=0)):
             return
         try:
@@ -209,7 +209,10 @@ def _context_of(job: PlanContext, host: Host, db: int) -> PlanContext:
 
 
 def _context(job: PlanContext, host: Host, member: Member, db: int) -> PlanContext:
-    """Return a context for another keyspace or database within this job. Raise if the database is missing."""
+    """Return a context within this job for database `db` of the keyspace that the server `member` belongs to.
+
+    `host` is the host that stands for that keyspace. It connects at once, and so raises if the database is missing.
+    """
     context = PlanContext(job.run, job.fleet, job.session, host, [member], job.selected, Scope.KEYSPACE, db)
     context.job = job.job
     context.report = job.report

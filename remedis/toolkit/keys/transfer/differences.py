@@ -40,9 +40,10 @@ class Clocks:
 
     @classmethod
     def between(cls, source: ReadOnlyKeyspace | None, target: ReadOnlyKeyspace) -> "Clocks":
-        """Return how the two sides' clocks relate.
+        """Return the shift from the source's clock to the target's, and the tolerance for comparing expiries.
 
-        Keys keep their expiry times, unless the clocks disagree. Then they keep the time that they have left.
+        The shift is 0 unless they are over a second apart. Then it lets keys keep the time that they have left.
+        A `source` of None, as for a file, has no shift.
         """
         ahead = target.primaries[0].now_ms() - source.primaries[0].now_ms() if source else 0
         shift = ahead if abs(ahead) > CLOCK_ERROR_MS else 0
@@ -122,21 +123,24 @@ def _ttl(source: WholeKey, target: WholeKey, clocks: Clocks | None) -> _Found:
 
 
 def _ttl_words(source: int, target: int) -> str:
-    """Return in words how the target's expiry differs from the source's."""
+    """Return in words how the target's expiry time differs from the source's. Both are Unix ms, or 0 for no TTL."""
     if not (source and target):
         return f"has a TTL only in the {'source' if source else 'target'}"
     return f"expires {abs(target - source) / 1000:,.3f} s {'later' if target > source else 'sooner'} in the target"
 
 
 def _contents(source: WholeKey, target: WholeKey, clocks: Clocks | None) -> _Found:
-    """Yield the differences between the elements of two keys of one type."""
+    """Yield (the part that differs, its Difference) for the elements of two keys of one type, and the progress."""
     if source.type in NAMED_ELEMENTS:
         return _by_name(source, target, clocks)
     return _stream(source, target) if source.type == "stream" else _in_order(source, target)
 
 
 def _by_name(source: WholeKey, target: WholeKey, clocks: Clocks | None) -> _Found:
-    """Yield the differences between two hashes, sets or sorted sets, by field or member."""
+    """Yield (name, Difference) for each field or member that differs between two hashes, sets or sorted sets.
+
+    Progress comes in between. If names cannot be looked up in the source, extra ones show only as another length.
+    """
     noun = _NOUNS[source.type]
     for names, ours, theirs in _side_by_side(source, target):
         for name in names if ours != theirs else ():

@@ -33,7 +33,10 @@ _WITH_FIELDS_CLAUSE = {b"HSETEX": 2, b"HGETEX": 1, b"HGETDEL": 1, b"HPEXPIREAT":
 
 
 def named_elements(command: Sequence[bytes]) -> tuple[Sequence[bytes], Sequence[bytes]] | None:
-    """Return (keys, the fields or members that a command changes in them), or None if it may change others."""
+    """Return (keys, the fields or members changed in them) for a replicated write such as HSET, SREM or ZADD.
+
+    Return None for a command whose arguments do not name all that it changes.
+    """
     name = command[0].upper()
     if name in _NAMES:
         return command[1 : 3 if name == b"SMOVE" else 2], command[_NAMES[name]]
@@ -102,7 +105,7 @@ class ChangeFeed(Generic[T]):
         sort: Callable[[Sequence[bytes], int | None], Iterable[T] | None],
         arrived: threading.Event | None = None,
     ) -> None:
-        """Start the thread that reads the stream."""
+        """Start the thread that reads the stream. `arrived` is set when changes come, and feeds may share it."""
         self._stream = stream
         self._sort = sort
         self._arrived = arrived or threading.Event()  # several feeds may share one
@@ -161,7 +164,10 @@ class ChangeFeed(Generic[T]):
             self._stream.close()
 
     def _note(self, commands: list[list[bytes]]) -> None:
-        """Add these commands' changes to the pending ones. If there are too many, count everything as changed."""
+        """Pass replicated commands to `sort`, add their changes to the pending ones, and wake whoever waits for them.
+
+        It also follows SELECT and the stream's position. If too many changes gather, everything counts as changed.
+        """
         changes: list[T] = []
         everything = False
         for command in commands:
@@ -196,7 +202,10 @@ class StreamHealth:
         self._heads: deque[tuple[int, float]] = deque()  # the primary's offsets that we have not reached, and when
 
     def is_good(self) -> bool:
-        """Return whether the stream keeps up. Raise PlanAgain if the primary was demoted, or `has_moved()` is true."""
+        """Return whether the feed has received all that the primary had written a few seconds ago.
+
+        Raise PlanAgain if the primary was demoted, or `has_moved()` is true.
+        """
         now = time.monotonic()
         if now - self._checked_at >= TICK:
             replication = self._primary.info("replication")

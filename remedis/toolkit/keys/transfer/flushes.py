@@ -24,7 +24,10 @@ class FlushWatch:
         self._before: dict[str, Counter[str]] = {}
 
     def look(self, target: PlanContext) -> Iterator[Finding]:
-        """Yield a critical finding for each kind of flush on a primary since the first look. A check does not look."""
+        """Yield a critical finding if a target's primary has run FLUSHALL, FLUSHDB or SWAPDB since the first call.
+
+        The first call only notes the counts. In a check it does nothing.
+        """
         for primary in () if target.run.check else target.keyspace.primaries:
             flushes = flushes_of(primary)
             for command in flushes - self._before.setdefault(primary.link.run_id, flushes):

@@ -101,7 +101,10 @@ class KeyReader:
         return None if kind == "none" or expires_at == _GONE else LiveKey(self, key, kind, expires_at)
 
     def pages(self, kind: str, sizes: Mapping[bytes, int], unfit: list[bytes]) -> Iterator[KeyPage]:
-        """Read small keys of one type, and yield them in pages. Add those that turn out not to fit to `unfit`."""
+        """Read small keys of one type, and yield them in pages. `sizes` maps the keys to their sizes in bytes.
+
+        Keys that have grown, gone or have TTLs on fields are added to `unfit` instead.
+        """
         command, arguments = SMALL_READS[kind]
         keys = list(sizes)
         most_bytes = self.values.budget.for_batch(keys[0])
@@ -160,7 +163,10 @@ class KeyReader:
         return _within_limit({key: len(key) + (length or 0) + 1 for key, length in zip(keys, lengths, strict=True)})
 
     def _page(self, kind: str, keys: list[bytes], replies: list[Any], unfit: list[bytes]) -> Iterator[KeyPage]:
-        """Yield a page made of these replies. Add keys that have grown, gone or have TTLs on fields to `unfit`."""
+        """Yield one page of these keys, with the values in `replies` and with their expiries, which are read now.
+
+        Keys that have grown, gone or have TTLs on fields are added to `unfit` instead. An empty page is not yielded.
+        """
         if not keys:
             return
         page = KeyPage(kind, keys, _values(kind, replies), self.expiries(keys))
@@ -243,6 +249,10 @@ class LiveKey(WholeKey):
         return self.reader.values.stream_pages(self.key, start, self._last_id or b"+")
 
     def stream_state(self) -> dict[str, Any] | None:
+        """Read a stream's IDs and groups from the server, or return None for any other type.
+
+        It notes the last ID, so that `batches` and `entries` end there.
+        """
         if self.type != "stream":
             return None
         state, _ = run_reads(self._keyspace, read_state(self._keyspace, self.key))
@@ -254,7 +264,10 @@ class LiveKey(WholeKey):
         return 1 if self.is_opaque else int(self._keyspace.call(LENGTH_COMMANDS[self.type], self.key))
 
     def watch(self) -> Callable[[], bool]:
-        """WATCH the key, note its TTL and a stream's first entry, and return the function that tells of a write."""
+        """WATCH the key, and return a function that tells, once, whether it has been written since.
+
+        It also reads `expires_at` again, and notes a stream's first entry for `begins_as_watched`.
+        """
         # An empty transaction writes nothing.
         transaction = Transaction(Server(self._keyspace.primary_of(self.key).link))
         transaction.watch([self.key])
@@ -264,6 +277,7 @@ class LiveKey(WholeKey):
         return lambda: transaction.commit([]) is None
 
     def begins_as_watched(self) -> bool:
+        """Read the stream's first entry again, and return whether `watch` saw the same. False for any other type."""
         return bool(self._watched_entry) and self._watched_entry == self._first_entry()
 
     def _first_entry(self) -> Any:
@@ -292,7 +306,7 @@ class LiveKey(WholeKey):
             self._keyspace.session.rest()
 
     def _payload(self) -> Iterator[list[bytes]]:
-        """Yield the DUMP of a key of an opaque type. Raise if it is too big to read gently."""
+        """Yield the DUMP of a key such as a module's, as a batch of one. Raise ElementTooLarge if it is too big."""
         self.reader.values.require_gentle(self.key, self.reader.sizes([self.key])[0])
         if payload := self._keyspace.call("DUMP", self.key):
             yield [portable(payload)]

@@ -12,7 +12,7 @@ _OUTDATED = "is missing or different on the target now, and the approved plan do
 
 
 def plan_found_keys_there(context: PlanContext) -> bool:
-    """Return whether this is the run of an approved plan that has counted some keys as already there."""
+    """Return whether this run applies an approved plan that left out some keys since the target had them already."""
     return bool(context.approved and not context.run.check and context.approved.section.seen.get("present_keys"))
 
 

@@ -170,7 +170,10 @@ class KeyspaceSink:
         return {name.removesuffix(OVERWRITE_MARK) for name in marked}
 
     def conflicts(self, keys: Sequence[bytes], *, is_removal: bool = False) -> Iterator[Event]:
-        """Yield a critical finding for each of these keys that a conflict leaves as it is, and their count."""
+        """Yield a critical finding for each of these keys, which stay since the target has other contents, and a count.
+
+        `is_removal` says that they were to be removed, and not written.
+        """
         if is_removal:
             message = "not removed: it has left the source, but someone has changed it in the target"
         elif self.options.replace:
@@ -225,7 +228,10 @@ class KeyspaceSink:
         return not (yield from compare_keys(source, held, self.ttl_check))
 
     def own_digest(self, held: WholeKey, claims: Claims) -> Generator[Progress, None, int | None]:
-        """Return the digest of a key that is as remedis left it, and None for any other."""
+        """Return the digest of the target's key if `claims` show that remedis wrote it as it is now, and else None.
+
+        If there is a claim on the key, it is read whole, and progress is yielded.
+        """
         if not (claimed := claims.of([held.key]).get(held.key)):
             return None
         contents = yield from self.digest_of_contents(held)
@@ -334,11 +340,13 @@ class AdaptedKey(WholeKey):
     """A source's key as a target can hold it: on that server's clock, and without the TTLs that it has no place for."""
 
     def __init__(self, source: WholeKey, sink: KeyspaceSink) -> None:
+        """Wrap the source's key, with its expiry put on the target's clock, or dropped if TTLs are not kept."""
         super().__init__(source.key, source.type, sink.on_its_clock(source.expires_at))
         self._source = source
         self._sink = sink
 
     def batches(self) -> Iterator[list[Any]]:
+        """Yield the source's batches, without expired hash fields, and with field TTLs as the target can hold them."""
         return map(self.adapted, self._source.batches())
 
     def adapted(self, items: list[Any]) -> list[Any]:
@@ -357,6 +365,7 @@ class AdaptedKey(WholeKey):
         return [item[:2] for item in items]
 
     def stream_state(self) -> dict[str, Any] | None:
+        """Return the source's stream IDs and groups unchanged, or None if it is no stream."""
         return self._source.stream_state()
 
     def length(self) -> int:
@@ -364,11 +373,16 @@ class AdaptedKey(WholeKey):
         return super().length() if self.type == "hash" else self._source.length()
 
     def watch(self) -> Callable[[], bool]:
+        """Watch the source's key, and return its function that tells whether the key has been written since.
+
+        `expires_at` is taken from the source again, on the target's clock.
+        """
         has_changed = self._source.watch()
         self.expires_at = self._sink.on_its_clock(self._source.expires_at)
         return has_changed
 
     def begins_as_watched(self) -> bool:
+        """Return whether the source's key is a stream whose first entry is still the one that `watch` saw."""
         return self._source.begins_as_watched()
 
 
@@ -393,7 +407,11 @@ def summary(counts: Mapping[str, int], check: bool, verb: str, done: str) -> str
 def as_steps(
     planned: Planned, sink: KeyspaceSink, job: PlanContext, undo_by: UndoBy | None, progress: Progress | None = None
 ) -> Iterator[Step[Any] | Event]:
-    """Yield a step for each planned write, and events for the rest. `job` is the context that the runner gave."""
+    """Yield a step for each planned write, findings and counts for conflicts and unread keys, and all other events.
+
+    Keys to be overwritten are noted in the plan that `job`, the runner's context, is making.
+    Each step is given `undo_by`, and its write shows `progress`.
+    """
     for event in planned:
         if isinstance(event, Write):
             event.progress = progress or event.progress

@@ -18,7 +18,10 @@ def missing_groups(keyspace: ReadOnlyKeyspace, key: bytes, stream: dict[str, Any
 def stream_writes(
     keyspace: ReadOnlyKeyspace, key: bytes, stream: dict[str, Any], groups: list[Any]
 ) -> Iterator[Command]:
-    """Yield the commands that set the last ID and make these groups, for a stream whose entries are back."""
+    """Yield the commands that give a stream the last ID and counters in `stream`, and then make these groups.
+
+    Its entries must be written already. The groups get their consumers and pending entries. A missing key is created.
+    """
     about = as_dict(keyspace.call("XINFO", "STREAM", key)) if keyspace.call("EXISTS", key) else {}
     if not about:  # the only way to make an empty stream
         yield ("XGROUP", "CREATE", key, "remedis", 0, "MKSTREAM")
@@ -52,7 +55,7 @@ def _counts_reads(keyspace: ReadOnlyKeyspace) -> bool:
 
 
 def lost_state(keyspace: ReadOnlyKeyspace, key: bytes, stream: dict[str, Any]) -> Iterator[str]:
-    """Yield what the restored stream lacks, in words."""
+    """Compare a restored stream with its saved state `stream`, and yield a phrase for each thing that it lacks."""
     pending = {group["name"]: group["pending"] for group in map(as_dict, keyspace.call("XINFO", "GROUPS", key))}
     if any(pending.get(group["name"], 0) < len(group["pending"]) for group in stream["groups"]):
         yield "some pending entries, whose messages had been deleted or have been acknowledged since"

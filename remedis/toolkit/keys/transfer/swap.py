@@ -120,7 +120,10 @@ class PageSwapper:
         return [index for index, made in enumerate(write_conditionally(keyspace, changes)) if not made]
 
     def _suits_plain_sets(self, keyspace: Keyspace, page: KeyPage) -> bool:
-        """Return whether these new strings are better written by SET NX than by the script."""
+        """Return whether these new strings are better written by SET NX than by the script.
+
+        That is so for a big value, and mostly where one script cannot take the whole page, as in a cluster.
+        """
         if max(map(len, page.values)) > SMALL_KEY_BYTES:  # a script would copy it twice
             return True
         is_one_script = self._session.scripting and not (keyspace.is_cluster or self._session.sharded)

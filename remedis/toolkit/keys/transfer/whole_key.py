@@ -37,22 +37,25 @@ class WholeKey(ABC):
         """Yield all items, in the key's order. A hash, a set or a sorted set may give an item twice."""
 
     def stream_state(self) -> dict[str, Any] | None:
-        """Return a stream's IDs and groups. Ask before `batches`, which then ends at the last ID that this gave."""
+        """Return a stream's IDs and groups, or None for any other key. This default always returns None.
+
+        Call it before `batches`, which then ends at the last ID that this gave.
+        """
         return None
 
     def length(self) -> int:
-        """Return its number of elements, or of bytes for a string."""
+        """Return its number of elements, or of bytes for a string. This default counts them by reading all batches."""
         return sum(sum(map(len, items)) if self.type == "string" else len(items) for items in self.batches())
 
     def watch(self) -> Callable[[], bool]:
-        """Return a function that tells, once, whether the key has been written since this call.
+        """Return a function that tells, once, whether the key has been written since this call. By default, never.
 
-        The call brings `expires_at` up to date, so that it belongs to the contents that are read next.
+        An override also brings `expires_at` up to date, so that it belongs to the contents that are read next.
         """
         return lambda: False
 
     def begins_as_watched(self) -> bool:
-        """Return whether this is a stream whose first entry is still the one that `watch` saw."""
+        """Return whether this is a stream whose first entry is still the one that `watch` saw. False by default."""
         return False
 
 
@@ -60,10 +63,12 @@ class PagedKey(WholeKey):
     """One key of a page, for where it meets a big key of the same name."""
 
     def __init__(self, page: KeyPage, index: int) -> None:
+        """Take the name, the type, the expiry and the items of the key at `index` of the page."""
         super().__init__(page.keys[index], page.type, page.expiries[index])
         self._items = page.items(index)
 
     def batches(self) -> Iterator[list[Any]]:
+        """Yield all of the key's items as one batch, from memory."""
         yield self._items
 
 
@@ -94,7 +99,7 @@ class Digest:
         return self
 
     def remove(self, items: Sequence[Any]) -> "Digest":
-        """Take out elements of a hash, a set, a sorted set or a stream."""
+        """Subtract elements of a hash, a set, a sorted set or a stream from the digest, and return it."""
         self._sum -= self._sum_of(items)
         return self
 
@@ -157,5 +162,5 @@ def _hash(data: bytes) -> int:
 
 
 def outlives(expires_at: int | None, other: int | None) -> bool:
-    """Return whether one expiry time is clearly later than the other. 0 and None stand for no expiry."""
+    """Return whether `expires_at` is over a second later than `other`. Both are Unix ms, and 0 or None is never."""
     return (expires_at or inf) > (other or inf) + CLOCK_ERROR_MS

@@ -62,7 +62,7 @@ class Write(ABC):
 
     @abstractmethod
     def effects(self) -> list[Effect]:
-        """Return what it is to change."""
+        """Return the changes and the counts of keys that this write is to make, without writing."""
 
     @abstractmethod
     def run(self) -> Iterator[Event]:
@@ -96,6 +96,7 @@ class PageWrite(Write):
         self._again: deque[Any] | None = None  # the plan for those keys; its writes can lose their replies too
 
     def effects(self) -> list[Effect]:
+        """Return a change that lists all the page's keys as created, replaced or removed, and a tally of those keys."""
         return self._effects(self.keys)
 
     def run(self) -> Iterator[Event]:
@@ -137,7 +138,10 @@ class PageWrite(Write):
             self._claims.intend(new.keys, digests_of(new), ours, new.expiries)
 
     def _note(self, batch: range, refused: list[int]) -> Iterator[Effect]:
-        """Record a batch as answered, keep its refused keys for later, and yield the effects on the others."""
+        """Mark the keys at the indexes in `batch` as answered, and yield the change and count for those written.
+
+        `refused` holds the indexes of the keys that were not written. They are kept for another try.
+        """
         self._position, self._unanswered = batch.stop, range(0)
         self._refused += refused
         keys = self.keys[batch.start : batch.stop]
@@ -177,7 +181,7 @@ class PageWrite(Write):
             self._again.popleft()
 
     def _effects(self, keys: Sequence[bytes]) -> list[Effect]:
-        """Return the changes and the counts for these written keys."""
+        """Return a change that lists these keys as created, replaced or removed, and a tally of how many they are."""
         return effects_of(keys, existed=bool(self._old), exists=bool(self._new), foreign=self.overwrites)
 
 
@@ -196,10 +200,15 @@ class KeyWrite(Write):
         self._unanswered = False
 
     def effects(self) -> list[Effect]:
+        """Return a change that shows the key as created, replaced or removed, and a tally of one such key."""
         return effects_of(self.keys, existed=self._existed, exists=bool(self._source), foreign=self._is_foreign)
 
     def run(self) -> Iterator[Event]:
-        """Write or remove the key, unless a lost reply hid that this is done. Yield a finding if it cannot be."""
+        """Write or remove the key, yield its change and count, and wait for the replicas.
+
+        After a lost reply it first looks whether that is done already.
+        If it cannot be done, it yields a critical finding.
+        """
         sink, source = self.sink, self._source
         try:
             if self._unanswered and (yield from self._has_arrived()):
@@ -252,9 +261,10 @@ class KeyWrite(Write):
         yield self._left(self._key, "too-busy", cause)
 
     def _is_usable_after_change(self, source: WholeKey, draft: Draft) -> Generator[Progress, None, bool]:
-        """Return whether a draft may be published although its source was written meanwhile.
+        """Return whether a draft may take the key's place although its source was written while it was read.
 
-        WATCH does not tell one new element from a whole new value, so the draft may mix two values.
+        WATCH does not tell a new element from a new value, so the draft may mix two. A list or string is never usable.
+        Others are usable with --follow, or if DUMP read them. So is a stream whose second read gives the same entries.
         """
         if source.type in _IN_PLACES:
             return False
