@@ -96,6 +96,7 @@ class OneTask(Runnable):
     """A single task, on the selected hosts."""
 
     def __init__(self, operation: Operation[Any]) -> None:
+        """Make a task with its options ready to run, under the task's own name."""
         super().__init__(operation.task(), operation, operation.positional)
         self._operation = operation
 
@@ -112,6 +113,7 @@ class Playbook(Runnable):
     """A playbook, which is validated as a whole before it runs."""
 
     def __init__(self, options: "PlayOptions") -> None:
+        """Make `play` with these options ready to run. The playbook is not read yet."""
         super().__init__("play", options, "file")
         self._play = options
         self._sha256 = ""  # of its files, once they have been read
@@ -147,6 +149,7 @@ class SavedPlaybook(Runnable):
     """The saved plan of a playbook, for `apply`. The playbook runs again, since its conditions must be tested again."""
 
     def __init__(self, operation: Apply) -> None:
+        """Make `apply` of a playbook's saved plan ready to run. The plan's file is not read yet."""
         super().__init__(operation.task(), operation, operation.positional)
         self._file = operation.file
 

@@ -107,6 +107,7 @@ class _Turn(OneTask):
     """One host's turn at a step, which is one run in the history."""
 
     def __init__(self, step: HostStep, round_: Round) -> None:
+        """Prepare to run the step's task on its one host. `round_` has what is done already for the other hosts."""
         super().__init__(step.operation)
         self._step = step
         self._round = round_

@@ -225,6 +225,7 @@ def localhost() -> Host:
 
 
 def _is_ip_address(address: str) -> bool:
+    """Return whether an address looks like an IPv4 or IPv6 one, and not like a host name."""
     return ":" in address or address.replace(".", "").isdigit()
 
 

@@ -52,6 +52,7 @@ class Node:
 
     @property
     def is_primary(self) -> bool:
+        """Whether its line has the flag `master`, with or without slots."""
         return "master" in self.flags
 
     @property

@@ -45,6 +45,7 @@ class Member:
 
     @property
     def name(self) -> str:
+        """Its host's name: the one in the inventory, or its address if it is not listed."""
         return self.host.name
 
     @property

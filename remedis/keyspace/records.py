@@ -87,6 +87,7 @@ class Records(ReadOnlyRecords):
             self.remove_by_id(record.id)
 
     def remove_by_id(self, record_id: int) -> None:
+        """Delete the record with this id from the state folder's database, if it is there."""
         with self._database(create=True) as database:
             database.execute("DELETE FROM records WHERE id = ?", [record_id])
 

@@ -18,6 +18,7 @@ class Transaction:
     """One WATCH after another on one connection. In a cluster, `asking` lets it into a slot that is on the move."""
 
     def __init__(self, server: Server, *, asking: bool = False) -> None:
+        """Prepare transactions on this connection, without sending anything. With `asking`, ASKING goes first."""
         self._server = server
         self._lead: list[Command] = [("ASKING",)] if asking else []
         self._connection = 0  # the one that holds the WATCH

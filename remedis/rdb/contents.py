@@ -44,6 +44,7 @@ class DumpContents(Dump):
     """Reads the values of chosen keys. Memory does not grow with the file, nor with a key's number of elements."""
 
     def __init__(self, file: BinaryIO, name: str) -> None:
+        """Open a dump to read its keys with their contents. `name` stands for the file in error messages."""
         super().__init__(file, name)
         self._pages: dict[str, KeyPage] = {}
 

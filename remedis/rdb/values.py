@@ -60,6 +60,7 @@ class DumpValueReader:
     """Sizes the value at a dump's cursor, and moves past it."""
 
     def __init__(self, cursor: DumpCursor, model: Model, *, valkey_format: bool) -> None:
+        """Read from `cursor`, and size by `model`. With `valkey_format`, types from 22 on have Valkey's meaning."""
         self.model = model
         self._cursor = cursor
         self._valkey_format = valkey_format  # types 22 and up mean different things to the two engines

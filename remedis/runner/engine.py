@@ -83,6 +83,7 @@ class Engine:
 
     @fleet.setter
     def fleet(self, fleet: Fleet) -> None:
+        """Use this fleet from now on."""
         self._fleet = fleet
 
     @property

@@ -72,6 +72,7 @@ class HeldBack(ProgressOnly):
     """Keeps a task's results back, until it is known which of them count and as what."""
 
     def __init__(self, observer: Observer) -> None:
+        """Begin with nothing held back from `observer`."""
         super().__init__(observer)
         self._held: list[tuple[Result | None, Callable[[], None]]] = []
         self._dropped: set[int] = set()

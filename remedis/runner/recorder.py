@@ -69,6 +69,7 @@ class Recorder:
 
     @property
     def has_critical_finding(self) -> bool:
+        """Whether the job has had a critical finding so far."""
         return any(finding.severity == "critical" for finding in self._findings.values())
 
     def record_all(self, effects: Sequence[Effect]) -> None:

@@ -45,4 +45,5 @@ class Feed:
         raise TransientError(f"lost the connection to {self._link.endpoint.address}")
 
     def close(self) -> None:
+        """Close the connection, which ends the feed."""
         self._link.close()

@@ -21,6 +21,7 @@ class Network:
     """Opens connections. It imports redis-py and paramiko on first use, since both are slow to load."""
 
     def __init__(self, timeout: float = 3.0) -> None:
+        """Begin with no connection open. `timeout` is the seconds that a server or an SSH host has to answer."""
         self.timeout = timeout
         self._lock = threading.Lock()
         self._ssh: SshPool | None = None

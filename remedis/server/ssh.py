@@ -42,6 +42,7 @@ class _HostKeyPolicy(paramiko.MissingHostKeyPolicy):
     """Accepts any host key that is on record. paramiko's own check remembers only one key of each type."""
 
     def __init__(self, known: list[paramiko.PKey]) -> None:
+        """Accept the keys in `known`, which are those that known_hosts has for this host."""
         self._known = known
 
     def transport(self, sock: Any, **arguments: Any) -> paramiko.Transport:
@@ -88,6 +89,7 @@ class _Agent(paramiko.agent.AgentSSH):
             self._connect(connection)  # type: ignore[attr-defined]
 
     def close(self) -> None:
+        """Close the connection to the SSH agent."""
         self._close()  # type: ignore[attr-defined]
 
 

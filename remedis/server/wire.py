@@ -81,6 +81,7 @@ class Wire:
             raise self._not_redis() from None
 
     def close(self) -> None:
+        """Close the connection to the server."""
         self._connection.disconnect()
 
     def lost_at_once(self, cause: object) -> Unreachable:

@@ -100,7 +100,7 @@ class Sentinel:
 
 
 def is_down(entry: Entry) -> bool:
-    """Return whether a Sentinel takes the server in this entry for down."""
+    """Return whether a Sentinel itself takes the server in this entry for down: it has the flag s_down."""
     return b"s_down" in entry["flags"]
 
 

@@ -43,6 +43,7 @@ class Footprint:
 
     @property
     def has_jemalloc(self) -> bool:
+        """Whether the server's memory allocator is jemalloc."""
         return self.allocator.startswith("jemalloc")
 
     @property

@@ -31,6 +31,7 @@ class Departures:
         self._missing = Counter[tuple[int, str]]()
 
     def close(self) -> None:
+        """Close the database that holds the keys' names."""
         self._database.close()
 
     def find(self, lane: Lane, chosen: Callable[[list[bytes]], list[bytes]]) -> Iterator[Progress]:

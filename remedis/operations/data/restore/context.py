@@ -39,6 +39,7 @@ class RestoreContext:
         keep_ttls: bool,
         allow_stall: bool,
     ) -> None:
+        """Set up the readers and batches for the job's keyspace. `keep_ttls` is False under --ignore-ttl."""
         self.reader = reader
         self.journal = journal
         self.keyspace = context.keyspace

@@ -57,6 +57,7 @@ class Follow(SplitStep):
     """Follows a replica's stream where there is one, and else scans the source whenever it has been written."""
 
     def __init__(self, split: SplitRun, effects: Sequence[Effect], follow_by: FollowBy) -> None:
+        """Prepare the step. `effects` is what the plan shows for it, and `follow_by` is the value of --follow-by."""
         super().__init__(split, effects)
         self._follow_by = follow_by
         self._marks = split.journal.marks

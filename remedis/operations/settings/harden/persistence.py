@@ -88,6 +88,7 @@ class BlindRewrite(LiveOnly):
     """Saves settings by CONFIG REWRITE, where the files cannot be seen. `forced` runs it even if that looks unsafe."""
 
     def __init__(self, context: PlanContext, record: HardenRecord, *, forced: bool) -> None:
+        """Set up for the job's server. `forced` is --persist rewrite, which goes ahead despite any foreseen risk."""
         super().__init__(context, record)
         self._forced = forced
 
@@ -156,6 +157,7 @@ class FileEdit(LiveOnly):
     """Saves settings by the smallest edit of the config files that takes effect."""
 
     def __init__(self, context: PlanContext, record: HardenRecord) -> None:
+        """Set up for the job's server, with access to its config files."""
         super().__init__(context, record)
         self.files = ConfigFiles(context)
 

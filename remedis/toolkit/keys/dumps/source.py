@@ -55,6 +55,7 @@ class _KeyInDump(WholeKey):
     """A key whose value is read from the file each time that it is needed."""
 
     def __init__(self, contents: "DumpContents", dumped: "DumpedKey") -> None:
+        """Stand for the key `dumped`. Its elements are read from `contents` only when they are asked for."""
         super().__init__(dumped.key, dumped.type, dumped.expires_at)
         self._contents = contents
         self._dumped = dumped

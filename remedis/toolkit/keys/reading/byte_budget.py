@@ -45,6 +45,7 @@ class ByteBudget:
     """How many bytes a batch or one element may have, on a keyspace or one server. That follows its free memory."""
 
     def __init__(self, where: Readable, *, allow_stall: bool = False) -> None:
+        """Set up a budget for a keyspace or one server. With `allow_stall`, no single element is too large."""
         self._where = where
         self.allow_stall = allow_stall
         self._memory: dict[ReadOnlyServer, tuple[float, Memory]] = {}

@@ -52,6 +52,7 @@ class ValueReader:
     """
 
     def __init__(self, where: Readable, allow_stall: bool = False) -> None:
+        """Set up to read from a keyspace or one server. With `allow_stall`, no single element is too large."""
         self.budget = ByteBudget(where, allow_stall=allow_stall)
         self.took_small_chunks = False
         self._where = where

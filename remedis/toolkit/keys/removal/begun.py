@@ -144,6 +144,7 @@ class BegunKeys:
 
     @cached_property
     def _reader(self) -> ValueReader:
+        """The reader of elements in the job's keyspace."""
         return ValueReader(self._keyspace)
 
     def _describe(self, keys: list[bytes]) -> list[KeyInfo]:

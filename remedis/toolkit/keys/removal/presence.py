@@ -23,6 +23,7 @@ class Presence:
     """Looks for archived items, in batches that are bounded by bytes."""
 
     def __init__(self, keyspace: ReadOnlyKeyspace, *, allow_stall: bool = False) -> None:
+        """Set up to look at elements in this keyspace. With `allow_stall`, none is too large to read."""
         self.values = ValueReader(keyspace, allow_stall)
         self._keyspace = keyspace
         self._batches = keyspace.session.batches(start=64, limit=1024)

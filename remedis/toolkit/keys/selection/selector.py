@@ -313,4 +313,5 @@ def _saving(cursor: SavedCursor, position: list[int]) -> Bookkeeping:
 
 
 def _used_memory(server: ReadOnlyServer) -> int:
+    """Return the server's `used_memory` in bytes, or 0 if INFO does not have it."""
     return int(server.info("memory").get("used_memory", 0))

@@ -31,6 +31,7 @@ class KeySizer:
     """
 
     def __init__(self, where: Readable, *, may_read_keys: bool = True) -> None:
+        """Set up to size keys on a keyspace or one server. Without `may_read_keys`, no estimate reads a key."""
         self.has_memory_usage = True  # until a server refuses it
         self._where = where
         self._may_read_keys = may_read_keys

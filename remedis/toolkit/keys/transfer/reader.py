@@ -49,6 +49,7 @@ class KeyReader:
     """Reads the keys of one keyspace. It uses no script and no command on two keys, so it works on any topology."""
 
     def __init__(self, keyspace: ReadOnlyKeyspace, *, allow_stall: bool = False) -> None:
+        """Set up to read keys of this keyspace. With `allow_stall`, no single element is too large."""
         self.keyspace = keyspace
         self.values = ValueReader(keyspace, allow_stall)
         self.elements = {name: ElementReader(keyspace, self.values, kind) for name, kind in NAMED_ELEMENTS.items()}
@@ -223,6 +224,7 @@ class LiveKey(WholeKey):
     """A key on a server. Clients may write it while it is read."""
 
     def __init__(self, reader: KeyReader, key: bytes, kind: str, expires_at: int) -> None:
+        """Stand for a key of the type `kind`. Its contents are read through `reader` only when they are asked for."""
         super().__init__(key, kind, expires_at)
         self.reader = reader
         self._keyspace = reader.keyspace

@@ -54,6 +54,7 @@ class Write(ABC):
     """A write to a sink's keyspace."""
 
     def __init__(self, sink: "KeyspaceSink", keys: list[bytes], claims: "Claims") -> None:
+        """Prepare a write of these keys to `sink`. `claims` says which contents there are remedis's own."""
         self.sink = sink
         self.keys = keys
         self.progress = Progress("writing")  # of the whole task
