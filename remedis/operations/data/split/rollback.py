@@ -89,10 +89,10 @@ class RollBack(SplitStep):
             yield Summary("the split is rolled back, but the source is gone")
 
     def _note_dual_writes(self, source: Source) -> Iterator[Progress]:
-        """Write the source's changes since the hand-over into the journal, and yield progress.
+        """Journal the fields that the application has written alike to the source and the target keys. Yield progress.
 
-        Old code's later writes can then be told from them. Where only the field has changed, either side may be the
-        newer, so it is recorded as a conflict.
+        Old code's later writes can then be told from those. A field that has changed in the source alone is journalled
+        as a conflict, since its target may be the newer.
         """
         rows: dict[bytes, Row | None] = {}
         for state in self._comparer.compare_all(source, "looking at the source"):

@@ -63,7 +63,10 @@ class Doctor(Operation[None]):
         return Layout.OVERVIEW
 
     def prepare(self, run: Run, hosts: Sequence[Host]) -> None:
-        """Refuse a bad output path, URL or redis_config before any server is examined."""
+        """Refuse a bad output path, --notify URL or redis_config before any server is examined.
+
+        With --notify, also make the state folder, which remembers the notices that were sent.
+        """
         check_destination("--prometheus", self.prometheus)
         check_destination("--playbook", self.playbook)
         notices.check_urls(self.notify)

@@ -70,8 +70,9 @@ def foreign_watch(group: Group, _: PlanContext) -> Iterator[Cause]:
 def _ties(group: Group, sources: Sequence[Member]) -> Iterator[tuple[str, str]]:
     """Yield pairs of names of servers that belong to one service.
 
-    The evidence is the inventory, a Sentinel that watches both, or a shared replication history. Histories are compared
-    only among `sources`, the servers that do not just mirror another.
+    The evidence is redis_replica_of, or a Sentinel that watches both. `sources` are the servers that mirror no other.
+    Two of those also belong together if they share a history, or are both listed and one has no replicas, as after a
+    restart. That does not hold for servers in different inventory groups.
     """
     for head, fellows in _stated_groups(group).items():
         yield from ((head, each.name) for each in fellows)
