@@ -294,3 +294,39 @@ def test_a_primary_that_the_others_have_forgotten_is_named(sandbox):
     outcome = Patient(sandbox, nodes).repair()
     assert outcome.code == 1
     assert f"has forgotten {forgotten.name}. CLUSTER MEET" in outcome.text
+
+
+def half_moved_to_a_new_node(sandbox):
+    """Return a cluster's nodes. The last has no slots, and has one of the two keys of a slot that is moving to it."""
+    nodes = [*sandbox.cluster(), sandbox.cluster_node(name="new")]
+    sandbox.join(nodes)
+    source, target = nodes[0], nodes[-1]
+    wait_until(lambda: b"cluster_state:ok" in target.call("CLUSTER", "INFO"), "the new node serves", 60)
+    source.call("MSET", "{b}moved", 1, "{b}left", 1)
+    target.call("CLUSTER", "SETSLOT", slot_of(b"b"), "IMPORTING", node_id(source))
+    source.call("CLUSTER", "SETSLOT", slot_of(b"b"), "MIGRATING", node_id(target))
+    source.call("MIGRATE", HOST, target.port, "", 0, 60_000, "AUTH", target.password, "KEYS", "{b}moved")
+    return nodes
+
+
+@pytest.mark.slow
+@pytest.mark.any_server
+@pytest.mark.parametrize("listed", [4, 3], ids=["listed", "not-listed"])
+def test_a_slot_that_was_moving_to_a_dead_node_is_closed_only_with_consent(sandbox, listed):
+    nodes = half_moved_to_a_new_node(sandbox)
+    lose(nodes[3:], nodes[:3])
+    patient = Patient(sandbox, nodes[:listed])
+    assert "give up those keys with --accept-loss" in patient.repair().result["message"]
+    assert b"->-" in nodes[0].call("CLUSTER", "NODES")
+    outcome = patient.repair("--accept-loss")
+    assert outcome.code == 0, outcome.text
+    assert "keys-out-of-reach" in outcome.findings
+
+
+@pytest.mark.slow
+@pytest.mark.any_server
+def test_no_slot_goes_to_a_node_that_the_cluster_has_forgotten(sandbox):
+    nodes = half_moved_to_a_new_node(sandbox)
+    forget_everywhere(nodes[3], nodes[:3])
+    assert "has keys of an open slot" in Patient(sandbox, nodes).repair().result["message"]
+    assert nodes[0].call("DBSIZE") == 1

@@ -32,7 +32,7 @@ from remedis.toolkit.groups.slots.claims import lost_claims
 from remedis.toolkit.groups.slots.nodes import spans
 from remedis.toolkit.groups.slots.options import RebalanceOptions
 from remedis.toolkit.groups.slots.outsiders import require_no_owner_outside
-from remedis.toolkit.groups.slots.repair import hides_keys
+from remedis.toolkit.groups.slots.repair import hides_keys, moves_to_silent_nodes
 from remedis.toolkit.groups.successor import libraries_of
 from remedis.toolkit.groups.survey import look, wait_for
 
@@ -101,6 +101,8 @@ def close_slots(cause: Cause, case: Case) -> Actions:
         if any(map(hides_keys, case.group.primaries)):
             message += ". The nodes that answer may hide keys of these slots, which that run looks for and keeps"
         raise Failure(message)
+    if not case.accept_loss and (warning := moves_to_silent_nodes(case.group)):
+        raise Failure(f"{warning}. Start that node with its data, or give up those keys with --accept-loss")
     members = [member for member in case.context.members if member.nodes]
     context = replace(case.context, members=members, scope=Scope.TOPOLOGY)
     for event in Balancer(RebalanceOptions.of({"repair": True}), context, {}).plan():

@@ -108,6 +108,11 @@ def _cluster_ailment(group: Group) -> str | None:
         return f"{alone[0]} knows no other node, as after CLUSTER RESET. CLUSTER MEET, sent there, brings it back"
     for member in group.live:
         known = {node.id for node in member.nodes}
-        if forgotten := next((each for each in group.primaries if each.own.ranges and each.id not in known), None):
+        if forgotten := next((each for each in group.live if each.id not in known and _is_in_use(each)), None):
             return f"{member.name} has forgotten {forgotten.name}. CLUSTER MEET, sent to {member.name}, brings it back"
     return says_down(group) or unusable_address(group)
+
+
+def _is_in_use(node: Member) -> bool:
+    """Return whether a cluster node has slots, or is a replica."""
+    return bool(node.own.ranges) or not node.is_primary

@@ -13,7 +13,7 @@ from remedis.toolkit.groups.picture import Group
 from remedis.toolkit.groups.slots.bus import bus_address, out_of_touch
 from remedis.toolkit.groups.slots.claims import lost_claims
 from remedis.toolkit.groups.slots.nodes import spans
-from remedis.toolkit.groups.slots.repair import abandoned_slots
+from remedis.toolkit.groups.slots.repair import abandoned_slots, moves_to_silent_nodes
 from remedis.toolkit.groups.successor import libraries_of
 
 _OUTAGE = ("cluster-down", "writes-refused", "node-down", "replica-lag", "no-replica", "open-slots", "ghost-node")
@@ -138,6 +138,9 @@ def open_slots(cluster: Group, _: PlanContext) -> Iterator[Cause]:
         return
     if abandoned := abandoned_slots(cluster):
         evidence += f". The keys of slots {spans(abandoned)} may be on a node that the cluster has forgotten"
+    if warning := moves_to_silent_nodes(cluster):
+        evidence += f". Also, {warning}"
+    if abandoned or warning:
         flags = {"accept_loss": True, "check": True}
         yield Cause("open-slots", holder.name, evidence, flags=flags, severity="warning", details=abandoned)
     else:
@@ -152,7 +155,8 @@ def retired_nodes(cluster: Group, context: PlanContext) -> Iterator[Cause]:
     """
     absent = [member for member in cluster.members.values() if not member.connection]
     if cluster.is_cluster and absent and all(is_retired(cluster, member, context) for member in absent):
-        if any(member.own.ranges or cluster.replicas_of(member) for member in absent):
+        # Forgetting a node also closes the slots that are moving to it.
+        if any(member.own.ranges or cluster.replicas_of(member) for member in absent) or moves_to_silent_nodes(cluster):
             return
         names = [member.name for member in absent]
         evidence = f"the cluster still counts {first_few(names)}, which is gone and owns no slots"

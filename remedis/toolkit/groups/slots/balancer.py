@@ -138,12 +138,16 @@ class Balancer:
                 f"another move has left {count(len(foreign), 'slot')} open ({spans(foreign)}). If nothing is at "
                 f"work on them, close them with `{self._context.command('rebalance', repair=True)}`."
             )
+        if self._options.repair and (warning := repair.moves_to_silent_nodes(self.cluster)):
+            message = f"{warning}. If that node returns, run `rebalance --repair` again to get them back"
+            yield Finding("keys-out-of-reach", "warning", "the cluster", message)
         # A slot whose keys are on several other nodes takes a round for each.
         for _ in range(len(self.cluster.primaries) + 2):
             yield from self._reveal_hidden_keys(suspects)  # in each round, since closing a slot hides them again
             if not (fixes := (yield from repair.diagnose(self.cluster, suspects))):
                 return
             require_no_owner_outside(self._context, self.cluster, [fix.slot for fix in fixes])
+            repair.require_known_targets(self.cluster, fixes)
             if abandoned := repair.abandoned_slots(self.cluster):
                 message = "start empty on their new owner. Copy the files of a forgotten node before you start it"
                 yield Finding("slots-start-empty", "warning", f"slots {spans(abandoned)}", message)

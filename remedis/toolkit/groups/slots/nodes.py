@@ -75,7 +75,7 @@ def await_agreement(context: PlanContext, seconds: float = AGREEMENT_TIMEOUT) ->
         if owners := [member for member in cluster.absent if member.own.ranges]:
             raise TransientError(owners[0].problem)
         if (waited := time.monotonic() - started) > seconds:
-            raise Failure(f"the nodes disagree about who has which slots: {', '.join(disagreeing[:5])}. Try --repair.")
+            raise Failure(f"the nodes disagree about who has which slots: {', '.join(disagreeing[:5])}. Run `doctor`.")
         time.sleep(min(0.2, 0.005 + waited / 4))
         yield Progress("waiting for all nodes to agree")
 

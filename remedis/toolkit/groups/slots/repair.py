@@ -157,6 +157,36 @@ def abandoned_slots(cluster: Group) -> list[int]:
     return sorted(slots)
 
 
+def moves_to_silent_nodes(cluster: Group) -> str | None:
+    """Return a warning if a slot is migrating to a node that does not answer, and no other node has keys of it.
+
+    The keys that have moved are then on that node alone. Closing the slot makes them read as missing.
+    """
+    for source in cluster.primaries:
+        for slot, node_id in source.own.migrating.items():
+            others = (peer for peer in cluster.primaries if peer is not source)
+            if node_id in cluster.by_id or any(counts[slot] for peer in others for counts in count_keys(peer, [slot])):
+                continue
+            target = cluster.find(node_id)
+            return (
+                f"slot {slot} was moving to {target.name if target else node_id}, which does not answer. Once the "
+                "slot is closed, the keys that have moved read as missing"
+            )
+    return None
+
+
+def require_known_targets(cluster: Group, fixes: Sequence[Fix]) -> None:
+    """Raise Failure if a fix would finish a move to a node that some primary has forgotten."""
+    for target in {fix.target: None for fix in fixes if fix.source}:
+        if peer := next(
+            (each for each in cluster.primaries if target.id not in {node.id for node in each.nodes}), None
+        ):
+            raise Failure(
+                f"{target.name} has keys of an open slot, and {peer.name} has forgotten it. Send {peer.name} CLUSTER "
+                "MEET with its address, a minute or more after the CLUSTER FORGET, and run again"
+            )
+
+
 def _holders(cluster: Group, slots: Sequence[int]) -> dict[int, set[str]]:
     """Return, by slot, the nodes that any primary takes for its owner."""
     holders: dict[int, set[str]] = {slot: set() for slot in slots}
