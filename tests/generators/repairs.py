@@ -201,7 +201,8 @@ class Trial:
                 self._require_no_second_primary()
                 outcome = self._attempt(flags, None)
             self._require_no_second_primary()
-            if self._place_lone_primaries(outcome):
+            # A stray that Sentinel has erased is reported once. `_require_nothing_lost` checks that Sentinel did it.
+            if self._place_lone_primaries(outcome) or "stray-erased" in outcome.text:
                 continue
             if outcome.code == 0 and "--to" not in flags and (kept := self._join_untied_halves(outcome)):
                 flags += ["--to", kept]

@@ -10,7 +10,7 @@ from remedis.sandbox.reported import INCIDENTS
 from remedis.sandbox.servers import HOST, wait_until
 from remedis.server.info import as_dict
 from tests.faults.victim import Victim
-from tests.support.cli import remedis
+from tests.support.cli import finish, remedis, start
 from tests.support.fleets import Fleet
 from tests.support.proxy import Proxy
 from tests.support.repair import Patient, go_the_whole_way
@@ -122,6 +122,26 @@ def test_an_old_primary_that_returns_with_a_sentinel_of_its_own_rejoins(sandbox)
     assert "order:stray" in Path("stray.ndjson").read_text()
     assert patient.primaries() == servers[:1]
     patient.assert_cured()
+
+
+@pytest.mark.slow
+@pytest.mark.any_server
+def test_no_pause_leaves_an_unsaved_stray_to_the_sentinels(sandbox):
+    servers, sentinels = watched_group(sandbox)
+    stray = sandbox.server(name="returned")
+    stray.call("SET", "order:stray", 1)
+    stray.variables["redis_replica_of"] = servers[0].name
+    be_patient(sentinels)
+    archive, pause = Path("stray.ndjson").resolve(), Path("pause").resolve()
+    with Proxy(stray) as proxy:
+        stray.variables["redis_port"] = proxy.port
+        proxy.before("REPLICAOF", pause.touch)
+        inventory = Patient(sandbox, [*servers, stray, *sentinels]).inventory
+        process = start("repair", "-i", inventory, "--yes", "--archive", archive, "--pause-file", pause)
+        wait_until(lambda: archive.exists() and "order:stray" in archive.read_text(), "the stray is saved", 120)
+        pause.unlink()
+        outcome = finish(process)
+    assert outcome.code == 0, outcome.text
 
 
 @pytest.mark.slow

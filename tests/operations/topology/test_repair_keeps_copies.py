@@ -358,3 +358,25 @@ def test_keys_that_only_a_strays_replica_has_are_saved(sandbox, tmp_path):
     outcome = Patient(sandbox, [primary, stray, last]).repair("--to", primary.name, "--archive", "saved.nd")
     assert outcome.code == 0, outcome.text
     assert "own:99" in (tmp_path / "saved.nd").read_text()
+
+
+@pytest.mark.slow
+@pytest.mark.any_server
+def test_a_stray_that_is_repointed_while_remedis_reconnects_is_reported_once(sandbox):
+    primary, _, stray = servers = INCIDENTS["split-brain"](sandbox)
+    stray.client.pipeline([("SELECT", 9), ("SET", "last", 1), ("SELECT", 0)])
+    with Proxy(stray) as proxy:
+        stray.variables["redis_port"] = proxy.port
+        proxy.cut_before("SELECT", then=lambda: rejoin(stray, primary))
+        patient = Patient(sandbox, servers)
+        outcome = patient.repair("--to", primary.name, "--archive", "saved")
+        again = patient.repair()
+    assert outcome.code == 1
+    assert outcome.findings["stray-erased"]["subject"] == stray.name
+    assert again.code == 0, again.text
+
+
+def rejoin(stray, primary):
+    """Have a server follow the primary, and wait until that has replaced its data."""
+    client(stray).execute_command("REPLICAOF", HOST, primary.port)
+    wait_until(lambda: client(stray).info("replication")["master_link_status"] == "up", "it has synchronised", 60)

@@ -11,6 +11,7 @@ from remedis.toolkit.groups.picture import Group
 from remedis.toolkit.groups.planner import Role
 
 UNSAVED_ROLE = "unsaved-role"  # a record on a server, from before its role changes until its file has the new one
+UNSAVED_COPY = "unsaved-copy"  # a record on a stray, from when it is detached until its keys are in the archive
 
 
 @dataclass

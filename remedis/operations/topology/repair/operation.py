@@ -25,6 +25,7 @@ from remedis.operations.topology.repair.cluster import NO_FAILOVER
 from remedis.operations.topology.repair.cures import BRINGS_OR_DROPS_MEMBERS, CURES, FREES_ROLES, SAFE_TO_LEAVE
 from remedis.operations.topology.repair.outcome import ailment, is_spare, lasting_ailments, unproven_login
 from remedis.operations.topology.repair.roles import unsaved_roles
+from remedis.operations.topology.repair.stray_data import interrupted_saves
 from remedis.toolkit.config.borrowed import giving_back
 from remedis.toolkit.groups.causes import Cause, causes_of
 from remedis.toolkit.groups.causes.roles import CHOOSE
@@ -121,6 +122,7 @@ class Repair(Operation[Action]):
         treated.seen |= {(cause.code, cause.host) for cause in causes}
         treated.run_ids |= {member.name: member.run_id for member in group.live if causes}
         yield Tally(causes_found=len(treated.seen))
+        yield from interrupted_saves(case)
         if is_spare(group):
             message = "is in no cluster and has no slots, so it serves nothing. `add-node` joins it to one"
             yield Finding("no-cluster", "warning", context.host.name, message)

@@ -15,7 +15,7 @@ from remedis.framework.events import Effect, Event, Tally
 from remedis.framework.operation import PlanAgain
 from remedis.framework.steps import Action, Actions
 from remedis.keyspace.members import Member
-from remedis.operations.topology.repair.case import UNSAVED_ROLE, Case
+from remedis.operations.topology.repair.case import UNSAVED_COPY, UNSAVED_ROLE, Case
 from remedis.operations.topology.repair.fitness import check_promotion, drawbacks_of
 from remedis.operations.topology.repair.full_sync import check_sync_from
 from remedis.operations.topology.repair.sentinels import name_primary
@@ -263,8 +263,21 @@ class _Detach(_ChangeRole):
     primary: str  # the one that it is to rejoin
 
     def _change(self, context: ApplyContext, group: Group, member: Member) -> None:
-        """Send REPLICAOF with an address where nothing listens, so the server keeps its data and refuses writes."""
+        """Send REPLICAOF with an address where nothing listens, so the server keeps its data and refuses writes.
+
+        Record that its keys are not saved yet. Under Sentinel, the job then neither pauses nor stops until they are.
+        """
         context.writable(member.server).call("REPLICAOF", parking_addresses(self.primary)[0], 0)
+        if member.keys:
+            context.records.put(member.server, UNSAVED_COPY, True)
+        _hurry_under_sentinel(context, group, member)
+
+
+def _hurry_under_sentinel(context: ApplyContext, group: Group, stray: Member) -> None:
+    """Keep the job from pausing or stopping, if Sentinel would repoint a detached server that is left to stand."""
+    if group.sentinels:
+        message = "is detached, and not yet saved. Sentinel erases it after its failover-timeout, so run again soon"
+        context.job.outage = Finding("stray-at-risk", "warning", stray.name, message)
 
 
 @dataclass
@@ -287,6 +300,7 @@ class _TakeOver(_ChangeRole):
             if not each.is_detached:
                 _require_unchanged(group, self.roles[each.name])
         context.records.put(member.server, CHOSEN_PRIMARY, True)
+        context.records.remove(member.server, UNSAVED_COPY)
         context.writable(member.server).call("REPLICAOF", "NO", "ONE")
 
 
@@ -350,20 +364,27 @@ class _SaveCopy(Action):
 
         Before a Failure that leaves the server detached is raised again, yield a warning that it refuses writes.
         """
+        group = look(context)
+        stray = group.member(self.server)
+        _hurry_under_sentinel(context, group, stray)
         try:
-            yield from self._save(context)
+            yield from self._save(context, group)
+        except _NotDetached:
+            context.job.outage = None
+            raise
         except Failure as failure:
-            if not isinstance(failure, TransientError | _NotDetached):
+            if not isinstance(failure, TransientError):
                 message = "has not rejoined, and takes no writes while it is detached. Mend the cause, and run again"
                 yield Finding("stray-stopped", "warning", self.server, message)
             raise
+        context.records.remove(stray.server, UNSAVED_COPY)
+        context.job.outage = None
 
-    def _save(self, context: ApplyContext) -> Iterator[Event]:
+    def _save(self, context: ApplyContext, group: Group) -> Iterator[Event]:
         """Compare the detached server with the primary, and archive what differs. Keep Sentinel from repointing it.
 
         Raise Failure if it has keys and there is no --archive, or if it is no longer detached.
         """
-        group = look(context)
         stray, primary = group.member(self.server), group.member(self.primary)
         _require_detached(stray)
         if not stray.keys:

@@ -11,10 +11,11 @@ from remedis.core.results import Change, Finding
 from remedis.core.text import count, show
 from remedis.framework.context import ApplyContext, PlanContext, Scope
 from remedis.framework.events import Effect, Event, Progress, Tally
-from remedis.framework.steps import Action
+from remedis.framework.steps import Action, Actions
 from remedis.keyspace.keyspace import ReadOnlyKeyspace
 from remedis.keyspace.members import Member
 from remedis.keyspace.routing import Router
+from remedis.operations.topology.repair.case import UNSAVED_COPY, Case
 from remedis.toolkit.config.borrowed import borrowing
 from remedis.toolkit.groups.survey import look
 from remedis.toolkit.keys.reading.byte_budget import ElementTooLarge
@@ -50,6 +51,38 @@ class SaveReplica(Action):
         if look(context).member(self.replica).replication_id != replica.replication_id:
             raise Failure(f"{self.replica} has synchronised before all its data was saved")
         yield from self.effects()
+
+
+def interrupted_saves(case: Case) -> Actions:
+    """Yield a critical finding for each stray that something else has repointed before its keys were all saved.
+
+    Also yield a step that drops the record of each such save, and of a stray that is a primary again.
+    """
+    context, erased = case.context, case.context.job.kept(_Erased)
+    context.job.outage = None  # an earlier plan's; this one says anew whether a stray is at risk
+    moved_on = [each for each in case.group.live if not each.is_detached]
+    moved_on = [each for each in moved_on if context.records.get(each.server, UNSAVED_COPY)]
+    erased.update(each.name for each in moved_on if not each.is_primary)
+    for name in sorted(erased):
+        message = "was given a primary before all its keys were saved. Its own keys are lost, unless they are archived"
+        yield Finding("stray-erased", "critical", name, message)
+    yield from (_DropRecord(each).as_step() for each in moved_on)
+
+
+class _Erased(set[str]):
+    """The names of the strays that a job has found repointed, in any of its plans."""
+
+
+@dataclass
+class _DropRecord(Action):
+    """Forget that a former stray's keys were being saved."""
+
+    member: Member
+
+    def run(self, context: ApplyContext) -> Iterator[Event]:
+        """Remove the record from the state folder. Nothing is yielded."""
+        context.records.remove(self.member.server, UNSAVED_COPY)
+        yield from ()
 
 
 def unsaved_copy(replica: str, primary: str) -> Finding:

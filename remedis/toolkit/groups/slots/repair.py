@@ -170,7 +170,7 @@ def moves_to_silent_nodes(cluster: Group) -> str | None:
             target = cluster.find(node_id)
             return (
                 f"slot {slot} was moving to {target.name if target else node_id}, which does not answer. Once the "
-                "slot is closed, the keys that have moved read as missing"
+                "slot is closed, any keys that only that node has read as missing"
             )
     return None
 
