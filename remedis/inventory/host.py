@@ -151,7 +151,7 @@ class Host:
         if stated := self.text("redis_tls_server_name"):
             return (stated,)
         names = dict.fromkeys([address, self.given_address or address])
-        return tuple(sorted(names, key=_is_ip_address))
+        return tuple(sorted(names, key=is_ip_address))
 
     @cached_property
     def file_access(self) -> FileAccess | None:
@@ -224,7 +224,7 @@ def localhost() -> Host:
     return Host(LOCALHOST, Variables({}, {"inventory_hostname": LOCALHOST, "group_names": []}))
 
 
-def _is_ip_address(address: str) -> bool:
+def is_ip_address(address: str) -> bool:
     """Return whether an address looks like an IPv4 or IPv6 one, and not like a host name."""
     return ":" in address or address.replace(".", "").isdigit()
 

@@ -4,7 +4,7 @@ import socket
 from collections.abc import Iterator
 
 from remedis.core.errors import Failure
-from remedis.inventory.host import Host, is_loopback
+from remedis.inventory.host import Host, is_ip_address, is_loopback
 from remedis.keyspace.members import Address, Member, address_in, mode_of, replica_addresses
 from remedis.server.connection import ReadOnlyServer
 from remedis.server.ssh_config import look_up
@@ -46,6 +46,20 @@ def address_for(follower: ReadOnlyServer, target: Member, group: Group) -> Addre
     return host, wanted if port == other else port
 
 
+def address_for_sentinels(target: Member, group: Group) -> Address:
+    """Return the address by which to name a new primary to the Sentinels.
+
+    They reject a host name unless they have resolve-hostnames. So where they know the present primary by its IP
+    address, a name is resolved here. Raise Failure if that fails.
+    """
+    host, port = address_for(target.server, target, group)
+    if is_ip_address(host) or not any(is_ip_address(address_in(each.primary)[0]) for each in group.live_sentinels):
+        return host, port
+    if not (address := _resolved(host)):
+        raise Failure(f"the Sentinels need an IP address for {target.name}, and {host} does not resolve here")
+    return address, port
+
+
 def announced_address(host: Host, server: ReadOnlyServer) -> Address:
     """Return the IP address and port at which other servers should reach this one.
 
@@ -60,6 +74,11 @@ def announced_address(host: Host, server: ReadOnlyServer) -> Address:
             f"{prefix}-announce-ip, or give that address as its ansible_host"
         )
     return address, port or host.endpoint.port
+
+
+def is_machine_of(address: str, member: Member) -> bool:
+    """Return whether a host name or IP address is that of the machine on which we reach this member."""
+    return _resolved(address) == _own_address(member.host, member.server)
 
 
 def _name_of(host: Host) -> str:

@@ -126,6 +126,19 @@ def test_an_old_primary_that_returns_with_a_sentinel_of_its_own_rejoins(sandbox)
 
 @pytest.mark.slow
 @pytest.mark.any_server
+def test_sentinels_that_take_no_host_names_are_given_an_address(sandbox):
+    (former, promoted), sentinels = watched_group(sandbox)
+    be_patient(sentinels)
+    promoted.call("REPLICAOF", "NO", "ONE")
+    former.call("REPLICAOF", "localhost", promoted.port)
+    wait_until(lambda: former.client.info("replication")["master_link_status"] == "up", "it follows by name", 60)
+    outcome = Patient(sandbox, [former, promoted, *sentinels]).repair("--to", promoted.name, "--archive", "saved")
+    assert outcome.code == 0, outcome.text
+    assert sentinels[0].call("SENTINEL", "GET-MASTER-ADDR-BY-NAME", "shop") == [HOST.encode(), b"%d" % promoted.port]
+
+
+@pytest.mark.slow
+@pytest.mark.any_server
 def test_no_pause_leaves_an_unsaved_stray_to_the_sentinels(sandbox):
     servers, sentinels = watched_group(sandbox)
     stray = sandbox.server(name="returned")

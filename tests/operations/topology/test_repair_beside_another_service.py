@@ -241,3 +241,13 @@ def test_a_promotion_beside_an_untied_primary_needs_a_choice(sandbox, tmp_path, 
     assert chosen.code == 0, chosen.text
     assert "other-primary" in chosen.findings
     assert client(replica).info("replication")["role"] == "master"
+
+
+@pytest.mark.slow
+def test_no_replica_is_sent_to_another_service_by_a_wrong_announced_port(sandbox, tmp_path, other):
+    primary = start_shop(sandbox, f"replica-announce-port {other.port}")
+    orphan = replica_of_shop(sandbox, primary)
+    orphan.call("REPLICAOF", HOST, sandbox.free_port())
+    outcome = repair(sandbox, tmp_path, ours=[primary, orphan], theirs=[other])
+    assert "Correct its replica-announce-port" in outcome.result["message"]
+    assert client(orphan).dbsize() == 500

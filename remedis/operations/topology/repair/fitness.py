@@ -7,8 +7,11 @@ from remedis.core.errors import Failure, TransientError
 from remedis.core.results import Finding
 from remedis.core.text import count, first_few
 from remedis.core.units import format_size
+from remedis.framework.context import PlanContext
 from remedis.keyspace.members import Member
-from remedis.toolkit.groups.picture import takes_own_writes
+from remedis.toolkit.groups.addresses import address_for, is_machine_of
+from remedis.toolkit.groups.picture import Group, takes_own_writes
+from remedis.toolkit.groups.redirects import answers_at
 from remedis.toolkit.groups.successor import ALL_KEYS, missing_logins, refusal_of_writes, users_from
 from remedis.toolkit.keys.headroom import Memory, is_out_of_memory
 
@@ -66,6 +69,25 @@ def check_promotion(replica: Member, shard: Sequence[Member], to: str | None) ->
             message = f"lacks {first_few(lacking)}, which {other.name} has, so clients may be locked out"
             yield Finding("replica-differs", "warning", replica.name, message, users_from(other))
             return
+
+
+def require_own_address(context: PlanContext, group: Group, primary: Member) -> None:
+    """Raise Failure if others would be sent to a port on the primary's own machine at which it does not answer.
+
+    That comes of a wrong replica-announce-port. An address on another machine may be right behind NAT, and passes.
+    """
+    if primary.server.setting("replica-announce-port") in (None, "0"):
+        return
+    host, port = address_for(primary.server, primary, group)
+    is_proven = any(replica.is_healthy for replica in group.replicas_of(primary))
+    own_ports = primary.server.setting("port"), primary.server.setting("tls-port"), primary.info.get("tcp_port")
+    if is_proven or port == primary.host.endpoint.port or str(port) in own_ports or not is_machine_of(host, primary):
+        return
+    if not answers_at(context, primary, (host, port)):
+        raise Failure(
+            f"the others would be sent to {host}:{port} for {primary.name}, and it does not answer there. Correct its "
+            "replica-announce-port"
+        )
 
 
 def _check_data(replica: Member, shard: Sequence[Member], *, is_chosen: bool) -> Iterator[Finding]:

@@ -250,6 +250,7 @@ def _limits_of_the_picture(case: Case, *, is_broken: bool) -> Iterator[Finding]:
 
     A full primary may evict keys to make room for our own commands.
     Unless this group `is_broken`, only the first of the selected groups concerned gives the warning.
+    Also warn that --archive saves nothing in a cluster.
     """
     context, group = case.context, case.group
     own = (group.primaries or group.live or context.members)[0].name
@@ -257,6 +258,8 @@ def _limits_of_the_picture(case: Case, *, is_broken: bool) -> Iterator[Finding]:
     is_first = not any(name < own and name in context.selected for name in context.members[0].untied)
     if (warning := untied_warning(context.members, own)) and (is_broken or is_first):
         yield Finding("other-primary", "warning", own, warning)
+    if case.archive and group.is_cluster and is_broken:
+        yield Finding("cannot-archive", "warning", own, "--archive saves nothing in a cluster. Copy the nodes' dumps")
     for primary in group.primaries:
         if (memory := Memory.from_info(primary.info)).evicts and not memory.room:
             message = "is at its maxmemory, so it may evict some keys to make room for remedis's commands"

@@ -16,7 +16,7 @@ from remedis.framework.operation import PlanAgain
 from remedis.framework.steps import Action, Actions
 from remedis.keyspace.members import Member
 from remedis.operations.topology.repair.case import UNSAVED_COPY, UNSAVED_ROLE, Case
-from remedis.operations.topology.repair.fitness import check_promotion, drawbacks_of
+from remedis.operations.topology.repair.fitness import check_promotion, drawbacks_of, require_own_address
 from remedis.operations.topology.repair.full_sync import check_sync_from
 from remedis.operations.topology.repair.sentinels import name_primary
 from remedis.operations.topology.repair.stray_data import SaveReplica, save_copy, unsaved_copy
@@ -58,6 +58,8 @@ def one_primary(cause: Cause, case: Case) -> Actions:
     plan = plan_one_primary(roles, primary)
     _require_allowed(case, primary, plan)
     _require_fit(group, group.member(primary), plan)
+    if any(isinstance(each, planner.Rejoin) for each in plan):
+        require_own_address(case.context, group, group.member(primary))
     if planner.TakeOver(primary) in plan:
         yield from check_promotion(group.member(primary), group.live, case.to)
     actions = [_action_for(transition, plan, case, primary) for transition in plan]

@@ -15,9 +15,10 @@ from remedis.framework.steps import Action, Actions
 from remedis.inventory.host import is_port
 from remedis.keyspace.members import address_in
 from remedis.operations.topology.repair.case import UNSAVED_ROLE, Case
+from remedis.operations.topology.repair.fitness import require_own_address
 from remedis.server.protocol import Command
 from remedis.toolkit.config.logins import DEFAULT_USER, live_users, refused_login
-from remedis.toolkit.groups.addresses import address_for
+from remedis.toolkit.groups.addresses import address_for_sentinels
 from remedis.toolkit.groups.causes import Cause
 from remedis.toolkit.groups.causes.roles import doubtful_successor
 from remedis.toolkit.groups.causes.sentinels import Blindness, is_refused, renamed_commands, retired_in
@@ -79,6 +80,8 @@ def name_primary(case: Case, primary: str) -> list[Action]:
         raise Failure(doubt)
     if not (case.to or group.is_watched(primary)):
         raise Failure(f"no Sentinel knows {primary}. If it is their group's primary, confirm that with --to {primary}")
+    require_own_address(case.context, group, group.member(primary))
+    address_for_sentinels(group.member(primary), group)  # so that it fails before any role changes
     case.named_primary = primary
     return [_NamePrimary(first_few(sorted(believed)), primary)]
 
@@ -244,7 +247,7 @@ class _NamePrimary(Action):
         former = next((each for each in group.replicas_of(primary) if each.name == group.named_primary), None)
         if former:
             context.records.put(former.server, UNSAVED_ROLE, True)
-        host, port = address_for(primary.server, primary, group)
+        host, port = address_for_sentinels(primary, group)
         epoch = max(int(each.primary["config-epoch"]) for each in sentinels) + 1
         peers = [(*address_in(entry), entry["runid"].decode()) for each in sentinels for entry in each.others]
         for sentinel in sentinels:
