@@ -380,3 +380,19 @@ def rejoin(stray, primary):
     """Have a server follow the primary, and wait until that has replaced its data."""
     client(stray).execute_command("REPLICAOF", HOST, primary.port)
     wait_until(lambda: client(stray).info("replication")["master_link_status"] == "up", "it has synchronised", 60)
+
+
+@pytest.mark.slow
+@pytest.mark.any_server
+def test_a_locked_out_replica_that_is_chosen_keeps_its_data(sandbox):
+    primary = start_shop(sandbox)
+    replica = sandbox.replica(primary, name="shop-b")
+    replica.call("CONFIG", "SET", "masterauth", "wrong")
+    replica.call("CLIENT", "KILL", "TYPE", "master")
+    primary.client.pipeline([("FLUSHALL",), *(("SET", number, 1) for number in range(400))])
+    patient = Patient(sandbox, [primary, replica])
+    outcome = patient.repair("--to", "shop-b", "--accept-loss", "--archive", "saved")
+    assert outcome.code == 0, outcome.text
+    assert patient.primaries() == [replica]
+    assert client(replica).dbsize() == 500
+    assert "writes-stop" in outcome.findings

@@ -72,6 +72,12 @@ def one_primary(cause: Cause, case: Case) -> Actions:
     place = sum(isinstance(each, planner.Detach) for each in plan) if place is None else place
     actions[place:place] = name_primary(case, primary)
     yield from _consequences(case, primary, plan)
+    if planner.TakeOver(primary) in plan and group.primaries:
+        message = (
+            f"stops taking writes, and {primary} takes them only once the comparison has ended. If the run stops "
+            "before that, the group has no primary until you run it again"
+        )
+        yield Finding("writes-stop", "warning", group.primaries[0].name, message)
     if may_lose_writes(group, plan):
         case.passed_over += [member.name for member in group.absent if member.host.listed]
     yield from (action.as_step() for action in actions)

@@ -300,9 +300,7 @@ def mend_sync(cause: Cause, case: Case) -> Actions:
         raise Failure(cause.evidence)
     if case.roles[primary.name].primary and primary.is_primary:
         return  # an earlier cure gives the group another primary
-    if case.to != primary.name and (doubt := emptied_primary(group, replica, primary)):
-        if not case.to:
-            raise Failure(doubt)
+    if _is_primary_replaced(case, replica, primary):
         yield from one_primary(cause, case)
         yield _LookAgain().as_step()
         return
@@ -315,6 +313,20 @@ def mend_sync(cause: Cause, case: Case) -> Actions:
     yield from check_sync_from(primary)
     yield SetLogin(replica, primary, *login).as_step()
     case.roles[replica.name] = replace(case.roles[replica.name], healthy=True)
+
+
+def _is_primary_replaced(case: Case, replica: Member, primary: Member) -> bool:
+    """Return whether --to gives a locked-out replica's group another primary, so that it must not copy this one.
+
+    Raise Failure if the primary seems emptied and --to is missing, or if --to names the replica in a cluster.
+    """
+    if case.to != primary.name and (doubt := emptied_primary(case.group, replica, primary)):
+        if not case.to:
+            raise Failure(doubt)
+        return True
+    if case.to == replica.name and replica.node:
+        raise Failure(f"a login would erase {replica.name}, which --to names. Copy its dump, and omit --to")
+    return case.to == replica.name
 
 
 def _keep_keys_behind(case: Case, replica: Member, primary: Member) -> Actions:
