@@ -9,7 +9,7 @@ from remedis.core.results import Change
 from remedis.framework.context import ApplyContext
 from remedis.framework.events import Effect, Event
 from remedis.framework.steps import Action
-from remedis.keyspace.members import Member
+from remedis.keyspace.members import Address, Member
 from remedis.server.protocol import Command, ErrorReply
 from remedis.toolkit.groups.addresses import address_for
 from remedis.toolkit.groups.persistence import save_roles
@@ -109,7 +109,7 @@ def follow(context: ApplyContext, group: Group, replica: Member, primary: Member
         server.call("REPLICAOF", *address_for(server, primary, group))
 
 
-def follow_by_full_sync(context: ApplyContext, replica: Member, address: tuple[str, int]) -> None:
+def follow_by_full_sync(context: ApplyContext, replica: Member, address: Address) -> None:
     """Point a replica at a primary's address, with a new replication id so that its sync is a full one.
 
     Raise Failure if the server refuses.

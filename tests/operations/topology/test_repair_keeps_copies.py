@@ -248,14 +248,19 @@ def test_the_last_copy_is_saved_before_it_follows_a_primary_that_was_flushed(san
     assert f"saved {keys} keys" in outcome.text
 
 
-@pytest.mark.any_server
-def test_a_locked_out_replica_is_saved_before_it_follows_a_primary_that_was_flushed(sandbox):
+def locked_out_and_flushed(sandbox, refill):
+    """Return a primary that was flushed and got `refill` new keys, and a replica with the old 500 and a wrong login."""
     primary = start_shop(sandbox)
     replica = sandbox.replica(primary, name="shop-b")
     replica.call("CONFIG", "SET", "masterauth", "wrong")
     primary.call("CLIENT", "KILL", "TYPE", "replica")
-    primary.client.pipeline([("FLUSHALL",), *(("SET", number, 1) for number in range(600))])
-    patient = Patient(sandbox, [primary, replica])
+    primary.client.pipeline([("FLUSHALL",), *(("SET", number, 1) for number in range(refill))])
+    return primary, replica
+
+
+@pytest.mark.any_server
+def test_a_locked_out_replica_is_saved_before_it_follows_a_primary_that_was_flushed(sandbox):
+    patient = Patient(sandbox, locked_out_and_flushed(sandbox, 600))
     assert "Add --archive" in patient.repair().text
     outcome = patient.paste(patient.doctor().findings["sync-failing"])
     assert outcome.code == 0, outcome.text
@@ -385,12 +390,8 @@ def rejoin(stray, primary):
 @pytest.mark.slow
 @pytest.mark.any_server
 def test_a_locked_out_replica_that_is_chosen_keeps_its_data(sandbox):
-    primary = start_shop(sandbox)
-    replica = sandbox.replica(primary, name="shop-b")
-    replica.call("CONFIG", "SET", "masterauth", "wrong")
-    replica.call("CLIENT", "KILL", "TYPE", "master")
-    primary.client.pipeline([("FLUSHALL",), *(("SET", number, 1) for number in range(400))])
-    patient = Patient(sandbox, [primary, replica])
+    _, replica = servers = locked_out_and_flushed(sandbox, 400)
+    patient = Patient(sandbox, servers)
     outcome = patient.repair("--to", "shop-b", "--accept-loss", "--archive", "saved")
     assert outcome.code == 0, outcome.text
     assert patient.primaries() == [replica]
