@@ -216,7 +216,10 @@ class _Planner(PagePlanner):
     """Sorts the keys of one keyspace: those for UNLINK, those that go in chunks, and those that must stay."""
 
     def __init__(self, options: Delete, context: PlanContext, filters: ServerFilters) -> None:
-        """Choose between UNLINK, chunks and whole pages, by the options and by what the servers offer."""
+        """Choose between UNLINK, chunks and whole pages, by the options and by what the servers offer.
+
+        Also make the archiver for --archive, and the readers and the remover that all steps share.
+        """
         self._options = options
         self._context = context
         self._filters = filters
@@ -252,6 +255,7 @@ class _Planner(PagePlanner):
         """Yield the steps that archive and delete small keys a page at a time, and return the keys still to plan.
 
         Those are the keys that do not fit into a page, and those that a page's step has left in place.
+        Keys that fail --type or --no-ttl are counted as spared, and named keys that are missing are reported.
         """
         undo_by = undo_by_archive(self._options.archive)
         keys = list(dict.fromkeys(page.keys))
@@ -299,9 +303,10 @@ class _Planner(PagePlanner):
         return work
 
     def _sort(self, work: Deletion) -> Iterator[Finding]:
-        """Leave in `work.sizes` only the keys for a plain UNLINK, and yield a finding for each key that must stay.
+        """Decide how each key of `work` is deleted, and yield a finding for each key that must stay.
 
-        Keys that go in chunks or through the archive move to `work.removals`.
+        Only the keys for a plain UNLINK remain in `work.sizes`. Those that go in chunks or through the archive move to
+        `work.removals`. Big keys get a description for the report, and are spared if they no longer pass --idle.
         """
         least = 0 if self._describe_all else _WORTH_DESCRIBING
         if max(work.sizes.values(), default=-1) < least:
@@ -378,7 +383,10 @@ class _Planner(PagePlanner):
         return max(sizes) if sizes else size * 3 // 4 // length  # the allocator rounds up by as much as a quarter
 
     def _freed_at_once(self, info: KeyInfo) -> bool:
-        """Return whether UNLINK would free the key on the command thread."""
+        """Return whether UNLINK would free a collection on the command thread, because it has few elements or nodes.
+
+        The nodes of a long list or stream are estimated from samples of its memory.
+        """
         key, kind, length = info
         if length is None or length <= FREED_AT_ONCE or kind not in ("list", "stream"):
             return length is not None and length <= FREED_AT_ONCE

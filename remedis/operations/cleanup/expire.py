@@ -96,6 +96,7 @@ class Expire(KeyOperation[Expiry]):
         """Set the TTLs in batches and record them for `undo`, sparing the keys that no longer qualify.
 
         Yield the progress after each batch, with the changes so far.
+        `work` keeps the position, so a retry goes on from there. After a lost reply, PTTL shows which TTLs were set.
         """
         keyspace = context.keyspace
         progress = Progress("expiring", work.progress.done, work.progress.total)
@@ -147,7 +148,10 @@ class _Planner(PagePlanner):
     """Finds the keys without a TTL, and with --cap those with too long a one."""
 
     def __init__(self, options: Expire, context: PlanContext, filters: ServerFilters) -> None:
-        """Ask each primary whether it frees expired keys lazily, and whether it would evict keys that get a TTL."""
+        """Ask each primary whether it frees expired keys lazily, and whether it would evict keys that get a TTL.
+
+        Also get the job's count of the memory left for TTLs. Without --idle, set `counts_done_as`.
+        """
         self._options = options
         self._context = context
         self._filters = filters
@@ -265,6 +269,8 @@ def _expire_and_record(
 
     Only keys without a TTL are changed or, with `longer_than`, only those whose TTL is above that many ms.
     `undo` knows a TTL as ours by the time at which it runs out.
+    The intended times are recorded before the write, and the actual ones after it. On a server before 7.0, the TTLs are
+    then set again as absolute times for the replicas.
     """
     keyspace = context.keyspace
     history = context.run.history
@@ -346,6 +352,7 @@ def _expire(keyspace: Keyspace, lives: dict[bytes, int], filters: ServerFilters)
     """Set the TTLs in `lives` (ms) on the keys that still have none and pass the filters.
 
     Return for each key whether its TTL was set.
+    If the server offers no atomic way, set them all, and then put back any TTL that was overwritten.
     """
     if keyspace.offers("pexpiretime") and not filters.has_conditions:  # it came with PEXPIRE's NX
         return [

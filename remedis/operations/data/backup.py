@@ -80,6 +80,7 @@ class Backup(Operation[Dumps]):
 
         Raise Failure if slots are moving, earlier tries kept failing, or a primary would fork without --allow-fork.
         Also raise it if a disk or a server's memory is too small for a dump.
+        Yield nothing if this job has made its backup already.
         """
         if "backup" in context.job.finished:
             return
@@ -173,6 +174,7 @@ class Backup(Operation[Dumps]):
 
         A backup that is far bigger than all that stay is kept, with a warning.
         If `new` is empty, every backup that has keys is kept.
+        Raise Failure if a backup's files cannot be removed, and warn if only its folder stays.
         """
         if not self.keep:
             return 0

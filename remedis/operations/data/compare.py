@@ -55,9 +55,10 @@ class Compare(TwoKeyspaces[None]):
         super().prepare(run, hosts)
 
     def plan(self, context: PlanContext) -> Iterator[Step[None] | Event]:
-        """Compare each database, and yield the differences. It yields no step.
+        """Compare each database with the target, and yield progress, the counts and the differences. It yields no step.
 
-        Warn if neither side has any of the chosen keys. Raise PlanAgain if the target's servers changed meanwhile.
+        The differences also replace this host's earlier ones in the run's store, which `conclude` reads. Warn if
+        neither side has any of the chosen keys. Raise PlanAgain if the target's servers changed meanwhile.
         """
         found, sides = context.run.opened(_open_differences), context.job.kept(Sides)
         found.clear(context.host.name)

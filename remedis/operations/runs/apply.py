@@ -30,7 +30,10 @@ class Apply(Composite):
         return load_plan(self.file)[1].fleet_here
 
     def subtasks(self, run: Run) -> Iterator[Subtask]:
-        """Yield the plan's task. Raise UsageError for the plan of a playbook, or of a task that is not installed."""
+        """Load the saved plan, mark it as being applied, and yield its task, bound to what the plan lists.
+
+        Raise UsageError for the plan of a playbook, or of a task that is not installed.
+        """
         plan, source = load_plan(self.file)
         if source.task == "play":
             raise UsageError(f"{self.file} is the plan of a playbook, which no other playbook can apply")

@@ -58,7 +58,10 @@ class History(Operation[None]):
         return Layout.REPORT if self.run else Layout.OVERVIEW
 
     def plan(self, context: PlanContext) -> Iterator[Event]:
-        """Yield the table of past runs, or the results of the one run that is asked for."""
+        """Yield the table of past runs, or the results of the one run that is asked for.
+
+        The list is filtered by --since and --failed, has the oldest run first, and comes with a count and a summary.
+        """
         history = context.run.history
         if self.run:
             past = history.find(self.run)
@@ -79,7 +82,10 @@ class History(Operation[None]):
         yield Table("runs", _RUN_COLUMNS, rows[::-1])
 
     def conclude(self, run: Run, results: Sequence[Result]) -> Iterator[Sheet]:
-        """Yield the list of runs for the terminal. Without --all it leaves out those that only read."""
+        """Yield the list of runs for the terminal. Without --all it leaves out those that only read.
+
+        Without --all or --since it has only the newest 20. A sentence above it says how many are left out.
+        """
         if self.run or not results[0].tables:
             return
         (table,) = results[0].tables

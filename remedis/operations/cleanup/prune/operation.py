@@ -169,7 +169,7 @@ class Prune(Operation[RuleWork]):
         return parse_policy(written.value, written.place, host.variables) if written and written.value else []
 
     def _policy_of_keyspace(self, context: PlanContext) -> list[PolicyRule]:
-        """Return the policy for this keyspace, or raise Failure if its members have different ones.
+        """Return the host's rules. Raise Failure if another server with the same data has different ones.
 
         The work is done once, so members that disagree would make it depend on which of them is the primary.
         """

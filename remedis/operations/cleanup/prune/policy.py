@@ -39,7 +39,10 @@ def parse_policy(document: object, place: str, variables: Variables) -> list[Pol
 
 
 def _rule(step: dict[str, Any], place: str, variables: Variables) -> PolicyRule:
-    """Parse one step of a policy. Raise UsageError unless it is one trim, delete or expire with valid options."""
+    """Return one step of a policy as a rule, with its variables filled in, and a default name if it has none.
+
+    Raise UsageError unless it is one trim, delete or expire with valid options. An expire's `no_ttl` is dropped.
+    """
     if unknown := min(step.keys() - {*TASKS, "name"}, default=None):
         hint = did_you_mean(unknown, TASKS)
         if any(unknown in registry.load(task).model_fields for task in TASKS if task in step):

@@ -23,6 +23,7 @@ class DefragWork(NamedTuple):
         """Read the counters from the fields of INFO stats."""
 
         def number(name: str) -> int:
+            """Return the counter `active_defrag_<name>`, or 0 if INFO lacks it."""
             return int(stats.get(f"active_defrag_{name}", 0))
 
         return cls(number("key_hits") + number("key_misses"), number("hits") + number("misses"), number("hits"))

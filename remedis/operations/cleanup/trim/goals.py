@@ -93,7 +93,10 @@ class TrimGoal(Options):
         return self.goal in ("drop_group", "drop_groups_idle", "drop_orphans")
 
     def fits(self, kind: str) -> bool:
-        """Return whether the goal can be applied to a key of this type."""
+        """Return whether the goal can be applied to a key of this type.
+
+        --older-than fits a sorted set only with --score-unit.
+        """
         return kind in GOALS[self.goal] and not (kind == "zset" and self.older_than and not self.score_unit)
 
     def misfit(self, key: bytes, kind: str) -> str:

@@ -29,7 +29,10 @@ class Trim(TrimOptions):
         return TrimPlanner(self, context, filters)
 
     def apply(self, work: Trimming, context: ApplyContext) -> Iterator[Event]:
-        """Trim the step's keys a batch at a time, and yield the progress, the findings and the counts."""
+        """Trim the step's keys a batch at a time, and yield the progress, the findings and the counts.
+
+        The keys are measured before and after, to count the freed bytes.
+        """
         work.before = work.before or work.sizes()
         for removal in work.remover.remove(work.removals, context.keyspace):
             progress = removing(removal.key, removal.goal, removal.unit, removal.worked, work.progress)

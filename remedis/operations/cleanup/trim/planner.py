@@ -287,7 +287,10 @@ class TrimPlanner(PagePlanner):
         return False
 
     def _names_in(self, info: KeyInfo) -> Iterator[list[bytes]]:
-        """Scan a key, and yield its field or member names a batch at a time."""
+        """Scan a key, and yield its field or member names a batch at a time.
+
+        The filters are told of the read, since it resets the key's idle time.
+        """
         cursor = b"0"
         for batch in self._lookups.without_end():
             reads = self._remover.reader.next_names(info.key, info.type, cursor, b"*", batch.size)
@@ -320,6 +323,7 @@ class TrimPlanner(PagePlanner):
         """Count what each removal would remove and free, and yield the step that --check shows. Nothing is removed.
 
         Where a key's length does not give the count, the key is read.
+        The counts are stored in the removals, and those with nothing to remove are dropped from `work`.
         """
         walked: list[KeyRemoval] = []
         for removal in work.removals:

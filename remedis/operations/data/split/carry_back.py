@@ -52,6 +52,7 @@ class CarryBack:
         """Yield the conflicts and a warning of deletions, and return how many fields a carry-back would change.
 
         Raise Failure if so many targets are gone that they may have been evicted, unless --prefer target accepts it.
+        With --prefer target, raise it if many more are gone than the approved plan saw.
         """
         changes = deletions = 0
         for states in self._differing():
@@ -78,7 +79,11 @@ class CarryBack:
         return changes
 
     def run(self, keyspace: Keyspace) -> Iterator[Event]:
-        """Write the application's changes to the targets into the source. Report each that cannot be written."""
+        """Write the application's changes to the targets into the source, and yield the changes and progress.
+
+        A field whose target is gone is deleted. Yield a critical finding for each field that cannot be written, and
+        raise Failure if memory is short.
+        """
         headroom = Headroom(keyspace)
         for states in self._differing():
             planned = []
@@ -94,9 +99,10 @@ class CarryBack:
             yield Progress("carrying back")
 
     def _write(self, keyspace: Keyspace, batch: Sequence[tuple[FieldState, bytes | None]]) -> Iterator[Event]:
-        """Write the source's fields by compare-and-set, update the journal, and report those that changed meanwhile.
+        """Write the fields by compare-and-set, wait for the replicas, update the journal, and yield the changes.
 
-        `batch` pairs each field with its new value, or with None to delete it.
+        `batch` pairs each field with its new value, or with None to delete it. A field also gets its target's TTL, if
+        that ends sooner. One that has changed meanwhile is left alone, with a critical finding.
         """
         kind, key = self._layout.type, self._source.key
         field_expiries = self._field_expiries([state for state, value in batch if value is not None])
@@ -180,7 +186,11 @@ class CarryBack:
         return field_is_unchanged or self._from_targets or self._split.prefer == "target"
 
     def _value_of(self, state: FieldState) -> bytes | None:
-        """Return the field's value that a target stands for: a hash becomes JSON, and a missing target None."""
+        """Return the value to write into a field from its target: a hash becomes JSON, and a missing target None.
+
+        A JSON member is quoted or not as in the field's present value, or else as in a sample of the source. Raise
+        LayoutMismatch if the hash holds bytes that are not UTF-8.
+        """
         if not isinstance(state.held, dict):
             return state.held
         own = bare_members(state.value) if state.value else {}
@@ -197,7 +207,10 @@ class CarryBack:
         return self._usual_types
 
     def _conflict(self, state: FieldState) -> Finding:
-        """Return the finding that a field and its target have both changed."""
+        """Return the finding that a field and its target may both have changed, with the two values.
+
+        It is critical, unless --prefer source is given.
+        """
         message = (
             f"both may have changed. Field {show(state.name)} has {_shown(state.value)}, and its target has "
             f"{_shown(state.held)}. --prefer target carries it back, and --prefer source keeps the field"

@@ -131,7 +131,7 @@ class _Attempts:
 
 
 def _confirm_replicas(split: SplitRun, context: PlanContext) -> None:
-    """Wait for the replicas, and raise Failure the second time that they do not confirm.
+    """Wait until the replicas have caught up. If they do not, raise TransientError, or Failure at the job's second try.
 
     Trying for longer would only wait until the primary gives up on the replica, and then go on without it.
     """
@@ -183,7 +183,11 @@ class RemoveRetiredSource(SplitStep):
     """Remove the retired source, whose targets the plan has just verified."""
 
     def __init__(self, split: SplitRun, verification: Verification | None) -> None:
-        """Plan the removal. `verification`, if given, compared the retired source with its targets in this plan."""
+        """Set up the step, with the one change that the plan shows for it: the retired source is deleted.
+
+        That change names the source's type and number of fields if there is a `verification`, which is this plan's
+        comparison of the source with its targets. It is None only in a --check run that may not read keys.
+        """
         what = (
             f"{split.layout.type} of {count(verification.source.length, 'field')}"
             if verification
@@ -215,9 +219,10 @@ class RemoveRetiredSource(SplitStep):
         yield Summary(f"{verification.describe()}; the retired source is removed, and the journal is closed")
 
     def _remove(self, context: ApplyContext, source: Source) -> Generator[Event, None, bool]:
-        """Remove the retired source. Return False if it has expired, or someone else was quicker.
+        """Delete the retired source by UNLINK or in batches. Return True, or False if UNLINK found it gone already.
 
-        Yield progress while it goes in batches. Raise Failure if a part of it stays.
+        Batches are for a server without UNLINK, and for a key of few but big fields. The journal then enters the stage
+        "cleaning" first, which rules out a rollback. Yield progress, and raise Failure if a part of the key stays.
         """
         keyspace = context.keyspace
         key = source.key
@@ -239,17 +244,20 @@ class RemoveTargets(SplitStep):
     """Remove the targets that nobody else has written. With `keep_last_copies`, those that the source lacks stay."""
 
     def __init__(self, split: SplitRun, source_length: int, *, keep_last_copies: bool) -> None:
-        """Prepare the removal. `source_length` is the number of fields that the plan saw in the source."""
+        """Set up the step, with the one change that the plan shows for it: our untouched targets are deleted.
+
+        `source_length` is the number of fields that the plan saw in the source.
+        """
         ours = f"those of our {len(split.journal):,} that are untouched"
         super().__init__(split, [Change(show(split.layout.pattern), ours, None)])
         self._keep_last_copies = keep_last_copies
         self._planned_length = source_length
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
-        """Remove the targets that are as the split wrote them. Raise PlanAgain if the source has shrunk by half.
+        """Wait for the replicas, delete the targets that are as the split wrote them, and yield the changes and counts.
 
-        Warn of targets that stay because redis_protect covers them, or the application has extended their TTLs.
-        Raise Failure if the source loses many fields during the removal.
+        Warn of targets that stay because redis_protect covers them, or the application has extended their TTLs. Raise
+        PlanAgain if the source has shrunk by half since the plan, and Failure if it loses many fields meanwhile.
         """
         split = self._split
         reconciler = self.reconciler(context)

@@ -93,7 +93,10 @@ class FieldComparer:
         self._is_lead_presumed = bool(self.journal.marks.get("presumed"))
 
     def open(self, key: bytes) -> Source:
-        """Begin a new pass: reset the counts of problems, read which side leads, and return the Source at `key`."""
+        """Begin a new pass: reset the counts of problems, read which side leads, and return the Source at `key`.
+
+        The source's expiry time is also noted in the journal's state, for the next pass.
+        """
         self.problems.clear()
         self.read_lead()
         source = Source(self.keyspace, self.values, key, self.layout.type, self.journal.about.expires_at)
@@ -156,6 +159,8 @@ class FieldComparer:
         """Compare these fields with their targets. A name that is not in `fields` has left the source.
 
         Yield each field's state, or a warning if its value does not fit the layout.
+        A state has the verdict on which side has changed since the journal's row. It allows for the side that leads in
+        a dual-write deploy, and for writes that a restart may have lost. Misfits are counted in `problems`.
         """
         cells = {}
         for name in names:
@@ -255,6 +260,7 @@ class FieldComparer:
 
         `stored` is the journal's row, `wanted` the row that a write would leave, and `held` the target's contents.
         `foreign` says that the target's key is someone else's. A write to such a key becomes a conflict.
+        Raise Failure if an unconfirmed write of ours does not show in the target, and may still arrive.
         """
         target = None if held is None else fingerprint(held)
         if stored and stored.status == Status.IN_DOUBT and (target != stored.written or target == stored.previous):
@@ -274,6 +280,8 @@ class FieldComparer:
         """Adjust a field's verdict in place for the side that leads in a dual-write deploy, and return the state.
 
         `earlier` says that the target's key existed before the split began.
+        `state.foreign` is set anew too: only a target of another type, or one in someone else's shared key, counts as
+        foreign. Such a target is always a conflict.
         """
         verdict, target = state.verdict, state.held_fingerprint
         in_foreign_key = self.layout.shares_keys and state.foreign and state.cell.content is not None

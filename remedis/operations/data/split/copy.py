@@ -25,7 +25,7 @@ class SplitStep(Action):
     is_last_step = False  # whether the run ends with its pass
 
     def __init__(self, split: SplitRun, effects: Sequence[Effect] = ()) -> None:
-        """Keep `effects`, which are the changes that the plan shows for this step."""
+        """Keep the split and `effects`, which are the changes that the plan shows for this step."""
         self._split = split
         self._effects = effects
         self._reconciler: Reconciler | None = None  # it remembers unanswered writes from one try to the next
@@ -46,8 +46,10 @@ class SplitStep(Action):
     ) -> Iterator[Event]:
         """Make one pass over the source, write the targets that differ, and yield the changes and the findings.
 
+        Before the cutover, it first sets the journal's stage to "copying". The first pass of a split also records the
+        keys that match --into already. If many targets are gone, warn, or with --prefer source copy them again.
         With `delete`, also delete the targets of fields that have left the source. With `look_at_all`, also read the
-        targets of unchanged fields. If many targets are gone, warn, or with --prefer source copy them again.
+        targets of unchanged fields. `label` names the progress.
         """
         if not self._split.stages.retired:
             self._split.journal.enter("copying")
@@ -74,7 +76,7 @@ class SplitStep(Action):
             yield gone_finding(source, gone, "warning")
 
     def once_each(self, events: Iterator[Event]) -> Iterator[Event]:
-        """Pass the events on, without the findings that this step has already reported."""
+        """Pass the events on, without the findings that this step has already reported. Up to 10,000 are remembered."""
         for event in events:
             if not isinstance(event, Finding) or event not in self._reported:
                 yield event
@@ -85,6 +87,7 @@ class SplitStep(Action):
         """Return the number of copied targets that no longer exist, or 0 if they are few or --prefer target is given.
 
         A pass does not read the targets of unchanged fields, so it would not notice that they are gone.
+        Without --prefer source, a sample is looked at first, and all targets only if many of the sample are gone.
         """
         if not self._split.journal.last_id:
             return 0
@@ -108,7 +111,7 @@ class CopyFields(SplitStep):
     """Carry over every field that differs. After the cutover, no target is deleted."""
 
     def __init__(self, split: SplitRun, effects: Sequence[Effect] = (), *, is_last_step: bool = False) -> None:
-        """Plan one pass, whose forecast changes are `effects`.
+        """Set up the step for one pass. `effects` are the changes that the plan shows for it.
 
         `is_last_step` says that the run ends after it, so a first copy may leave `SplitJournal.merge` to a later run.
         """

@@ -23,9 +23,10 @@ class CutOver(SplitStep):
     """Rename the source aside. Where the server allows, only if nobody has written it since it was verified."""
 
     def __init__(self, split: SplitRun, quiet_for: float, pending: Sequence[Effect]) -> None:
-        """Prepare the cutover. The source must stay unchanged for `quiet_for` seconds before it is renamed.
+        """Set up the step, and the change that reports the source's rename.
 
-        `pending` are the forecast effects of the copy that comes first.
+        The source must stay unchanged for `quiet_for` seconds before it is renamed. `pending` are the forecast effects
+        of the copy that comes first.
         """
         super().__init__(split, pending)
         self._quiet_for = quiet_for
@@ -47,6 +48,8 @@ class CutOver(SplitStep):
         """Rename the source aside once it is quiet, carry over late writes, and verify the targets.
 
         Raise Failure if they cannot replace the source, or if a client still reads the source of a dual-write split.
+        The journal's stage becomes "cut". If `verify` had passed without seeing a dual write, the targets are first
+        recorded as the truth. Yield the changes, the findings and a summary.
         """
         self._split.stages.catch_up()
         verification = None

@@ -68,6 +68,7 @@ class Follow(SplitStep):
         """Keep the targets up to date with the source, until stopped or until `verify` hands over to the targets.
 
         Record a heartbeat with the lag for `status`. Write nothing while `verify` tests the dual writes.
+        In a dual-write split, --prefer source or an earlier rollback first makes the source the truth again.
         """
         take_back_the_lead(self._split)
         self._state = context.job.kept(_Following)
@@ -99,13 +100,19 @@ class Follow(SplitStep):
         return not (self._split.journal.about.dual_write and self._marks.on_trial)
 
     def _stand_by(self) -> Iterator[Event]:
-        """Wait, and write nothing, while `verify` tests whether the application keeps the targets right."""
+        """Yield pauses while `verify` tests whether the application keeps the targets right, and keep up the heartbeat.
+
+        Raise HandedOver once `verify` has made the targets the truth.
+        """
         while not self._may_write():
             self._marks.beat("follower", Follower.now(self._by, self._state.lag))
             yield Pause(TICK, "while verify finds out whether the application keeps the targets right")
 
     def _follow(self, context: ApplyContext) -> Iterator[Event]:
-        """Follow a replica's stream without end, and attach again when it ends. Where there is none, scan instead."""
+        """Keep the targets up to date without end, from a replica's stream or else by scans, and yield the events.
+
+        When the stream ends, attach again. Raise PlanAgain if the topology has changed by then.
+        """
         while True:
             try:
                 stream, resumed = self._attach(context)
@@ -137,6 +144,7 @@ class Follow(SplitStep):
         """Return a replica's stream, and whether it goes on from the saved position without a gap.
 
         Raise NoStream if none can be opened, or if --follow-by scan is given.
+        Raise PlanAgain if the source's server is not among the known primaries.
         """
         keyspace = context.keyspace
         about = self._split.journal.about
@@ -207,6 +215,7 @@ class Follow(SplitStep):
         """Make a pass over the source after each change to it, and at least once a minute.
 
         Return when a replica's stream can be opened. With --follow-by scan, never return.
+        It drops the stream's saved position, keeps the lag up to date, and yields the changes and pauses.
         """
         problems = self._split.comparer.problems
         label = "following" if self._first_pass_done else "copying"

@@ -31,6 +31,7 @@ class Forecast:
     """What a copy would do, and the memory that it needs."""
 
     def __init__(self, split: SplitRun, source: Source) -> None:
+        """Start with nothing counted, and choose the model of memory use that fits the server's engine and version."""
         self.counts: Counter[str] = Counter()
         self._split = split
         self._comparer = split.comparer
@@ -46,6 +47,7 @@ class Forecast:
 
         Yield progress, and warnings of conflicts, of fields that do not fit the layout, and of many missing targets.
         Raise Failure if the copy would delete too many targets.
+        It also collects the samples and each server's need of memory, for `tables` and `require_room`.
         """
         with closing(sqlite3.connect("")) as keys:
             keys.execute("CREATE TABLE seen (key BLOB PRIMARY KEY) WITHOUT ROWID")

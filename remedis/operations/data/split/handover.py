@@ -49,6 +49,7 @@ class _Comparison:
 
         A Finding stands for a field that does not fit the layout, and is a difference.
         A field that is equal now is taken off the differences that an earlier look has recorded.
+        An equal field also sets `dual_writes` if both sides have changed alike, and `has_ttls` if it expires.
         """
         if isinstance(compared, Finding):
             self.suspects[parse_name(compared.subject)] = compared
@@ -94,7 +95,7 @@ class HandOver(Action):
     """Make the targets the truth, if they stay right while `follow` stands by. It writes only to the journal."""
 
     def __init__(self, split: SplitRun, quiet_for: float, effects: Sequence[Effect]) -> None:
-        """Plan the hand-over. `quiet_for` is the seconds for which the dual writes are watched first."""
+        """Keep the split and the `effects` that the plan shows. `quiet_for` is the seconds to watch the dual writes."""
         self._split = split
         self._quiet_for = quiet_for
         self._effects = effects
@@ -107,6 +108,7 @@ class HandOver(Action):
         """Pause `follow` and compare all fields. If none differs, make the targets the truth, so that reads may move.
 
         If any differs, report that old code still writes the source alone.
+        After a hand-over, warn if the source has TTLs, since `follow` renews those of the targets no more.
         """
         yield Summary("not handed over")
         found = yield from _trial(self._split, self._quiet_for)

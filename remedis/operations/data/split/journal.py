@@ -234,6 +234,7 @@ class SeenRows:
     """Which of the journal's rows a pass has met. The others have left the source."""
 
     def __init__(self, journal: SplitJournal) -> None:
+        """Start with none of the journal's present rows marked. `any` says whether it has rows at all."""
         self._journal = journal
         self._last = journal.last_id
         self._bits = bytearray(self._last // 8 + 1)
@@ -295,7 +296,10 @@ class JournalFile:
     """The journal of one key on one keyspace, under whichever of its members it was begun."""
 
     def __init__(self, context: PlanContext, source: bytes) -> None:
-        """Find the journal file whose stored identity matches this keyspace, or else choose the name of a new one."""
+        """Find the journal file whose stored identity matches this keyspace, or else choose the name of a new one.
+
+        Also note whether a primary has restarted since that journal was written.
+        """
         self._state = state = context.run.state
         self._identity = identity = KeyspaceIdentity.of(context.keyspace)
         stem = _stem(context, source)
@@ -318,6 +322,7 @@ class JournalFile:
         """Open the journal for the block. Opening it writes nothing to the file.
 
         If a first copy has left unmerged rows, the block gets a temporary copy, and only its marks reach the file.
+        The state in memory gets the keyspace's present identity, and `restarted` if a primary has restarted.
         """
         with ExitStack() as stack:
             database = stack.enter_context(self._state.database(self._name, _MIGRATIONS, create=False))
@@ -347,12 +352,12 @@ def other_splits(context: PlanContext, source: bytes) -> Iterator[SplitState]:
 
 
 def _stem(context: PlanContext, source: bytes) -> str:
-    """Return the start of the journal's file name, from the database and the source's name."""
+    """Return the start of the journal's file name: "split/" and a hash of the database and the source's name."""
     return "split/" + sha256(b"%d:%b" % (context.keyspace.db, source)).hexdigest()[:16]
 
 
 def _file_suffix(identity: KeyspaceIdentity) -> str:
-    """Return the end of the journal's file name, from the keyspace's identity."""
+    """Return the end of the journal's file name: a hash of the ids and addresses of the keyspace's servers."""
     servers = sorted([*identity.primaries.items(), *zip(identity.replication_ids), *zip(identity.node_ids)])
     return sha256(json.dumps(servers).encode()).hexdigest()[:16]
 

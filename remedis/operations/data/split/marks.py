@@ -35,7 +35,7 @@ class Follower(NamedTuple):
 
     @property
     def lag_now(self) -> float:
-        """The lag in seconds. It grows for as long as the follower is held up."""
+        """The lag in seconds: the one in the heartbeat, plus the heartbeat's age if the next one is overdue."""
         silence = time.time() - self.at
         return self.lag + silence if silence > _OVERDUE else self.lag
 

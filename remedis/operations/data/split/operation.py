@@ -117,6 +117,7 @@ class Split(DatabaseOperation[Action]):
 
         If no split has begun, `status` or a check without --into and --layout yields a suggested layout instead.
         Raise Failure if the phase is out of order, or would change a protected key.
+        Unless the phase only reports, the journal's file is migrated first. A copy or a follow creates a missing one.
         """
         reports = self.behaviour.impact is Impact.REPORTS
         if context.protects(self.key) and not reports:
@@ -197,6 +198,7 @@ class Split(DatabaseOperation[Action]):
         """Return whether this is a `follow` that is planned again after `verify` has handed over to the targets.
 
         It then has nothing left to do. After a failover the runner plans again, even if `follow` has come to its end.
+        To find out, the comparer reads from the journal again which side is the truth.
         """
         split.comparer.read_lead()
         return self.phase == "follow" and split.comparer.lead == "targets" and context.job.plans > 1
@@ -343,6 +345,7 @@ class Split(DatabaseOperation[Action]):
         """Yield the steps of the chosen phase, or for `verify` its comparison.
 
         After the steps of a real run, yield the counts of fields, conflicts, misfits and lost targets.
+        In a dual-write split before the hand-over, `verify` also yields the step that makes the targets the truth.
         """
         if self.phase == "verify":
             if context.may_read_keys:

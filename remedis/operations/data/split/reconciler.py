@@ -42,6 +42,7 @@ class Reconciler:
     """Writes the targets. The journal hears of each write before the server does, so a kill in between is harmless."""
 
     def __init__(self, split: SplitRun, keyspace: Keyspace) -> None:
+        """Make the writers, the check of free memory and the batch sizes for writing this split's targets."""
         self.comparer = split.comparer
         self.limit = split.limit
         self.prefer = split.prefer
@@ -76,6 +77,8 @@ class Reconciler:
 
         `copy_gone` makes missing targets again, though the application may have deleted them. `look_at_all` also reads
         the targets of unchanged fields. `is_last_step` lets a first copy leave `SplitJournal.merge` to a later run.
+        Yield progress, the changes and the findings. At the end, commit to the journal that a pass is complete.
+        Raise Failure if it would delete too many targets.
         """
         self._confirm_earlier_writes()
         journal = self._journal
@@ -116,7 +119,8 @@ class Reconciler:
     def carry_over(self, source: Source, names: Sequence[bytes], progress: Progress) -> Iterator[Event]:
         """Bring the targets of just these fields in line with the source, deleting those whose field is gone.
 
-        Raise Failure if that would delete too many.
+        It first waits for the replicas, and empties `raced`. Yield `progress`, the changes and the findings. Raise
+        Failure if it would delete too many targets.
         """
         self._confirm_earlier_writes()
         self._copy_gone = False
@@ -172,7 +176,10 @@ class Reconciler:
             yield progress
 
     def count_unanswered(self, states: Sequence[FieldState]) -> Iterator[Event]:
-        """Yield the changes and counts for our writes whose reply was lost, if these states show that they happened."""
+        """Yield the changes and counts for our writes whose reply was lost, if these states show that they happened.
+
+        These fields are then taken off the list of unanswered writes, so that none is counted twice.
+        """
         done: dict[str, list[bytes]] = {}
         for state in states:
             action, written = self._unanswered.pop(state.name, ("", None))
@@ -215,6 +222,8 @@ class Reconciler:
         """Delete the targets of the fields that have left the source.
 
         Raise Failure instead if the source is gone or has collapsed, or if the deletions would exceed their limit.
+        They are the journal's rows that `seen` has not marked. Afterwards, --prefer source allows no more mass
+        deletion.
         """
         length = self.limit.require_intact(source)
         if not self.limit.allows(sum(map(len, seen.unseen())), length):
@@ -243,6 +252,7 @@ class Reconciler:
 
         Only with `delete` is the target of a field that has left the source deleted.
         Otherwise the field's name is appended to `departed`, if that is given.
+        The journal is updated for the other fields too. Those that changed while they were read are added to `raced`.
         """
         for compared, moving in self.comparer.steady(source, names):
             self.raced.update(moving)
@@ -265,6 +275,7 @@ class Reconciler:
 
         Old code has then written it, so the reads cannot have moved to the targets.
         It acts only while the lead is "unproven": `verify` has found no difference, but has seen no dual write.
+        It also asks the next pass to look at every target.
         """
         ahead = {state.name: state.wanted for state in writes if state.action != "created" and not state.matches}
         if self.comparer.lead != "unproven" or not ahead:
@@ -291,9 +302,10 @@ class Reconciler:
         return Replacement(state.cell, state.held, _sets_ttl(state), guards)
 
     def _leave(self, states: Sequence[FieldState]) -> Iterator[Event]:
-        """Handle the fields whose targets are not to be written: report conflicts, and update the journal.
+        """Update the journal for the fields whose targets are not to be written, and warn of their conflicts.
 
-        Where the application has written a target, extend our TTL on it if the source's was extended.
+        Count the targets that the application has written, and extend our TTL on them if the source's was extended. In
+        a dual-write split, also record that a dual write has been seen. --prefer target accepts the conflicts.
         """
         notes: dict[bytes, Row | None] = {}
         theirs = []

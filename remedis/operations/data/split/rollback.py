@@ -57,9 +57,10 @@ class RollBack(SplitStep):
         return []
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
-        """Rename the source back if it is retired, then carry back or list what others have written to the targets.
+        """Rename the source back if it is retired, wait for the replicas, and set the journal's stage to "rolled-back".
 
-        Warn of TTLs that the application has changed on the targets, and if the source is gone.
+        After a hand-over, also record the dual writes in the journal. Then carry back or list what others have written
+        to the targets. Warn of TTLs that the application has changed on the targets, and if the source is gone.
         """
         effects = self._going_back()
         self._comparer.read_lead()
@@ -106,7 +107,10 @@ class RollBack(SplitStep):
                 rows[state.name] = Row(UNKNOWN, UNKNOWN, UNKNOWN)
 
     def _rename_back(self, context: ApplyContext) -> None:
-        """Give the retired source its name back. Raise Failure if a key of that name exists again."""
+        """Set the journal's stage to "rolling-back", and give the retired source its name back.
+
+        If a key of that name exists again, set the stage back to "cut" and raise Failure.
+        """
         self._journal.enter("rolling-back")
         if not context.keyspace.call("RENAMENX", self._retired, self._key):
             self._journal.enter("cut")

@@ -41,6 +41,7 @@ class Source:
         """Read the key's length and its TTL. Raise Failure if its type is not `kind`.
 
         `expired_at_before` is the expiry time that the last pass saw. It is kept if the new one is within a second.
+        Also find out whether its fields may have TTLs of their own, which must then be read with them.
         """
         self.key = key
         self.bytes_scanned = 0
@@ -64,6 +65,7 @@ class Source:
         """Scan the source, and yield its fields in pages, with their values and expiry times.
 
         A field that exists throughout comes at least once. A page joins several batches, to save journal writes.
+        The size of the values read is added to `bytes_scanned`.
         """
         page: Fields = {}
         page_start = self.bytes_scanned

@@ -47,7 +47,11 @@ class Stages:
         return self._retired if self.retired else self._key
 
     def catch_up(self) -> None:
-        """Correct the journal's stage, in memory only, by whether the source and the retired source exist."""
+        """Correct the journal's stage, in memory only, by whether the source and the retired source exist.
+
+        It becomes "cutting" if the source was renamed without the journal's knowing. It goes back to "copying" if the
+        rename never happened, or a restart has undone it.
+        """
         about = self._journal.about
         if about.stage == "cutting" and not self._was_renamed():
             self._keyspace.session.require_fenced()

@@ -21,6 +21,7 @@ class TargetReader:
     """What the targets hold, in batches that are bounded by time and by bytes."""
 
     def __init__(self, keyspace: ReadOnlyKeyspace, layout: Layout, values: ValueReader) -> None:
+        """Set up separate batch sizes for asking about targets and for reading their contents."""
         self._keyspace = keyspace
         self._layout = layout
         self._values = values
@@ -69,7 +70,10 @@ class TargetReader:
         return [min(filter(None, both), default=None) for both in zip(of_keys, own, strict=True)]
 
     def read(self, places: Sequence[Place]) -> list[Content | None]:
-        """Return what each target holds: None if absent, UNRECOGNISED for another type or too many fields."""
+        """Return what each target holds: None if absent, UNRECOGNISED for another type or too many fields.
+
+        Sizes are asked first, and a big hash is read in pages. Raise Failure if a value would stall the server.
+        """
         max_bytes = self.batch_bytes(place.key for place in places)
         contents: dict[Place, Content | None] = {}
         plain = []

@@ -1,4 +1,4 @@
-"""Writing the targets. Every write is conditional on what was read."""
+"""Writing the targets. Every write of a value is conditional on what was read."""
 
 from collections.abc import Sequence
 from itertools import chain

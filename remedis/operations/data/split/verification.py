@@ -36,8 +36,10 @@ class Verification:
         self._differences: list[Finding] = []
 
     def run(self, *, departed: bool = True) -> Iterator[Progress]:
-        """Compare every field with its target, add the outcome to `counts`, and yield progress.
+        """Compare every field with its target, add the outcome to `counts`, and yield progress after each page.
 
+        Count in `expire_early` the targets that expire before their fields, and keep the first one's name. Also keep
+        the first differences for `findings`, and the first fields whose targets are gone in `without_target`.
         With `departed`, also look at the targets of fields that have left the source.
         """
         page: list[FieldState] = []
@@ -63,8 +65,8 @@ class Verification:
     def findings(self, severity: Severity = "critical") -> Iterator[Finding]:
         """Yield the first differences at `severity`, and one finding each for missing and for early-expiring targets.
 
-        Missing targets are only a warning unless they are many. Targets that expire before their fields always are,
-        since the application may want that.
+        Missing targets get `severity` if they are many, and else a warning. Targets that expire before their fields
+        always get a warning, since the application may want that.
         """
         for finding in self._differences:
             yield Finding(finding.code, severity, finding.subject, finding.message)

@@ -111,6 +111,7 @@ class Redis(DatabaseOperation[Sequence[ReadOnlyServer]]):
         """Send a read at once, or yield the step for a write. Raise Failure for a command that could stall a server.
 
         A write to a key that redis_protect covers is not sent. If it names other keys too, that is a Failure.
+        The server is asked which keys the command names, and they are measured unless their size does not matter.
         """
         keys = self._keys(context)
         writes = self.behaviour.impact is Impact.REMOVES

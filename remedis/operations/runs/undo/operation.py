@@ -51,7 +51,8 @@ class Undo(Composite):
     def subtasks(self, run: Run) -> Iterator[Subtask | Result]:
         """Yield the tasks that undo the run, and a failed result for each change that cannot be undone.
 
-        Raise UsageError if that run is still in progress.
+        Archives are restored first, the newest first, and then TTLs and settings are put back. A run that changed
+        nothing gives one ok result. Raise UsageError if that run is still in progress.
         """
         past = run.history.find(self.run)
         if past.outcome == "running":

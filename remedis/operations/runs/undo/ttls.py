@@ -50,6 +50,7 @@ class UndoTtls(Operation[GivenTtls]):
         """Yield the steps that take back the TTLs which the run has set in this keyspace.
 
         Yield critical findings if keys are gone, are protected, or have had their TTL changed since.
+        It reads the run's records from the history, and switches to each record's database.
         """
         keyspace = context.keyspace
         history = context.run.history
