@@ -39,7 +39,10 @@ class TaskAction(ActionBase):  # type: ignore[misc]
             import_module(slow_starter)
 
     def run(self, tmp: None = None, task_vars: Mapping[str, Any] | None = None) -> Answer:
-        """Run the task for this host, and return Ansible's result. A UsageError or a Failure gives a failed result."""
+        """Run the task for this host, and return Ansible's result. A UsageError or a Failure gives a failed result.
+
+        The result keeps its diff only under Ansible's --diff. Each call counts as one more attempt at the step.
+        """
         super().run(tmp, task_vars)
         self._vars = task_vars or {}
         self._attempts += 1

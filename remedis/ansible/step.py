@@ -130,6 +130,7 @@ class _Turn(OneTask):
     def answer(self) -> Answer:
         """Run the task for this host, and return its result for Ansible.
 
+        The run's id, any failure and the results for other hosts are kept in the shared `Round` for later turns.
         Nothing runs if an earlier host's run has left a result for this one.
         The host is skipped if an earlier one has failed, and the task is one that stops at a failure.
         """
@@ -172,6 +173,7 @@ class _Turn(OneTask):
         """Run the task on this turn's hosts, as one batch of the step's rollout.
 
         The rollout is told of the play's other hosts where a limit such as max_keys or the task itself needs them.
+        Afterwards it stores which selected host each result was found through, for `_by_host`.
         """
         step, rollout = self._step, self._round.rollout
         engine.fleet = step.fleet

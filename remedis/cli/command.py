@@ -89,6 +89,7 @@ class CliCommand:
         """Run the command with the parsed flags in `given`, and return its exit code.
 
         A UsageError is printed and gives 2. A Failure is printed and gives 1. Ctrl-C gives 130.
+        The screen is closed at the end, and characters that standard output cannot encode are printed as escapes.
         """
         sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
         screen = Screen(json=bool(given.get("json")))
@@ -110,6 +111,7 @@ def for_operation(model: type[Operation[Any]]) -> CliCommand:
     """Return the command that runs a task from the command line."""
 
     def action(given: dict[str, Any], screen: Screen) -> int:
+        """Make the task and its settings from the parsed flags, run it, and return the exit code."""
         return carry_out(runnable_for(model.of(given)), Settings.of(given), screen)
 
     example = model.example if "example" in vars(model) else f"remedis {model.task()} --check"
@@ -121,6 +123,7 @@ def carry_out(work: Runnable, settings: Settings, screen: Screen) -> int:
 
     If it needs confirmation and has no --yes or --check, first show its plan and ask, and then keep to that plan.
     Raise UsageError if the answer is no, or there is no terminal to ask in.
+    If that plan has no work, is refused or is stopped, its report is the final one, and nothing is asked.
     """
     approved = None
     if not (settings.yes or settings.check) and work.needs_confirmation(settings):
@@ -161,6 +164,7 @@ def stop_on_signals() -> Iterator[Control]:
     control = Control()
 
     def stop(number: int, _frame: object) -> None:
+        """Ask the run to stop, and let the same signal kill the process the next time."""
         signal.signal(number, signal.SIG_DFL)
         control.stop("SIGINT" if number == signal.SIGINT else "SIGTERM")
 

@@ -45,6 +45,7 @@ class RemedisTask(Task[Any]):
         """Make the Invoke task that runs the command `name`. `summary` is its line in the list of tasks."""
 
         def body(context: Context, /, **values: Any) -> None:
+            """Run the command with the flags that our parser has read, or else with those that Invoke passes."""
             _run(name, context, json.loads(values[_VALUES]) if _VALUES in values else _by_field(values))
 
         body.__name__ = name
@@ -55,6 +56,7 @@ class RemedisTask(Task[Any]):
         """Return the task's flags as Invoke arguments.
 
         Under the `invoke` program, parse the command line here instead, and return one argument for all values.
+        Raise Exit with 2 if the command line has `--`, since Invoke would drop what follows it.
         """
         # Invoke has no other hook between loading the tasks and parsing their flags.
         if _is_invoke_reading_tasks():
@@ -113,6 +115,7 @@ def _read_command_line(program: Program) -> None:
     """Parse the flags of remedis's tasks on Invoke's command line, and replace them by their values as JSON.
 
     Only the first call for a program does anything. It exits after --help, and with 2 after a mistake.
+    A broken plug-in gets a warning if the tasks are being listed, or one that is not built in is named.
     """
     if getattr(program, "read_by_remedis", False):
         return

@@ -12,7 +12,11 @@ from remedis.output.streams import write
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Run the `remedis` program on these words, or on those of the process, and return its exit code."""
+    """Run the `remedis` program on these words, or on those of the process, and return its exit code.
+
+    It prints the list of tasks for --help, and the version for --version. A missing or unknown task gives 2.
+    Before a task runs, it makes Python's garbage collector run less often.
+    """
     words = list(sys.argv[1:] if arguments is None else arguments)
     if words[:1] == ["help"]:
         words[0] = "--help"

@@ -22,7 +22,10 @@ _CLEAN_UP: list[tuple[str, Command, str]] = [
 
 
 def replay(presenter: Presenter) -> None:
-    """Clean up big keys with plain commands and then with remedis, compare the pauses, and split a hash."""
+    """Clean up big keys with plain commands and then with remedis, compare the pauses, and split a hash.
+
+    It starts a server of its own and stops it at the end. Between the two clean-ups, `doctor` and `harden` run.
+    """
     presenter.heading("One DEL stops the shop")
     # Redis's defaults, which Valkey has since changed.
     shop = presenter.sandbox.server("lazyfree-lazy-user-del no", "lazyfree-lazy-expire no", name="shop")

@@ -15,7 +15,7 @@ _BUSY = "for i = 1, ARGV[1] do end"
 
 
 def replay(presenter: Presenter) -> None:
-    """Show how a stalled cluster node makes a retried INCRBY run twice, which leaves a key without a TTL.
+    """Start a cluster, and show how a stalled node makes a retried INCRBY run twice and leave a key without a TTL.
 
     Then run `doctor`, and follow its advice to set the TTL and to even out the nodes' keys.
     """

@@ -5,7 +5,7 @@ from remedis.sandbox import paged
 
 
 def replay(presenter: Presenter) -> None:
-    """Show `top` on a saturated server, then restart it and show `timeline`."""
+    """Start a saturated server and run `top` on it. Then restart it, run `timeline`, and stop it."""
     presenter.heading("A page at night: everything is slow, and the slowlog does not say why")
     (shop,) = paged.saturated(presenter.sandbox)
     presenter.use(presenter.sandbox.inventory(file_access=True, shops=[shop]))

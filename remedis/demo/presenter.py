@@ -33,7 +33,7 @@ class Presenter:
         self.screen.say(text)
 
     def use(self, inventory: Path) -> None:
-        """Have the demo's further commands use this inventory, and the sandbox's state folder."""
+        """Set the environment variables that give later commands this inventory, and the sandbox's state folder."""
         os.environ |= {"REMEDIS_INVENTORY": str(inventory), "REMEDIS_STATE_DIR": str(self.sandbox.folder / "state")}
 
     def follow_advice(self, report: Report, code: str, more: str = "") -> None:

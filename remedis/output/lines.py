@@ -108,6 +108,7 @@ def table_lines(table: Table, gap: int = 2) -> Iterator[Line]:
     widths = {index: min(60, max(len(row[index]) for row in (names, *rows))) for index in inline}
 
     def aligned(row: list[str]) -> str:
+        """Return a row's cells as one line, padded to the columns' widths, with text to the left and numbers right."""
         cells = (row[i].ljust(widths[i]) if kinds[i] in _ON_THE_LEFT else row[i].rjust(widths[i]) for i in inline)
         return (" " * gap).join(cells).rstrip()
 

@@ -168,7 +168,10 @@ class Screen(ReportSender):
             signal.signal(signal.SIGINT, before)
 
     def confirm(self, question: str) -> bool:
-        """Ask the question, and return whether the answer is y or yes."""
+        """Ask the question, and return whether the answer is y or yes.
+
+        On Ctrl-C, say that nothing was changed, and raise KeyboardInterrupt.
+        """
         write(self._stream, f"\n{question} [y/N] ")
         try:
             return sys.stdin.readline().strip().lower() in ("y", "yes")
@@ -196,7 +199,10 @@ class Screen(ReportSender):
         write(sys.stdout, json.dumps(value, indent=2) + "\n")
 
     def error(self, message: str, exit_code: int = 2) -> None:
-        """Print an error on standard error, and with `json` as a document too. It does not exit."""
+        """Take the progress bars away, and print an error on standard error, with the passwords in URLs hidden.
+
+        With `json`, also print a document with the error and `exit_code`. It does not exit.
+        """
         self.close()
         message = hide_url_passwords(message)
         write(sys.stderr, f"remedis: {printable(message)}\n")
@@ -221,6 +227,9 @@ class Screen(ReportSender):
         self.show(banner(title, min(self._terminal.width, 100) if self._terminal else 0))
 
     def _log(self, host: str, text: str) -> None:
-        """Write a line of progress to standard error, where it cannot spoil --json."""
+        """Write a line of progress to standard error, where it cannot spoil --json.
+
+        The text and the time are kept for each host, so that callers can avoid repeating it too soon.
+        """
         self._said[host] = text, time.monotonic()
         write(sys.stderr, printable(f"[{host}] {text}") + "\n")

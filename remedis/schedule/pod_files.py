@@ -11,6 +11,7 @@ class PodFiles:
     """Gives each @FILE a path in the pod, which starts in another folder than `schedule` does."""
 
     def __init__(self, playbook: Path) -> None:
+        """Start with no files. Their paths in the pod will be relative to the folder of this playbook."""
         self._folder = playbook.parent.resolve()
         self.sources: dict[str, Path] = {}  # the file on this machine, by its path in the pod
 

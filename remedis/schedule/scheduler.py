@@ -94,7 +94,10 @@ class Scheduler:
         self._report = Report(settings.check)
 
     def run(self) -> Report:
-        """Show, write or install the job of each scheduled play, and return a report with a result for each."""
+        """Show, write or install the job of each scheduled play, and return a report with a result for each.
+
+        A Failure of one job becomes its failed result, and the others go on. An invalid playbook raises UsageError.
+        """
         jobs = self._jobs()
         self._observer.task("schedule", self._settings.check)
         try:
@@ -115,6 +118,7 @@ class Scheduler:
         """Validate the playbook, and return each scheduled play's job with its files.
 
         Raise UsageError if no play has a schedule, or a scheduled one has no host or no name of its own.
+        If a missing environment variable keeps the validation from finishing, add a warning to the report and go on.
         """
         options, book = self._options, self._book
         self._validate_hosts()
@@ -170,7 +174,10 @@ class Scheduler:
                 raise UsageError(cure) from None
 
     def _job(self, play: Play) -> ScheduledJob:
-        """Return the scheduled job for a play. Raise UsageError if its user's name is not valid."""
+        """Return the scheduled job for a play. Raise UsageError if its user's name is not valid.
+
+        It has the play's schedule, the `remedis play` command, the present folder, the user and the time limit.
+        """
         options = self._options
         remote = self._book.fleet.host(options.on).file_access if options.on else None
         user = options.user or (remote and remote.ssh and remote.ssh.user) or getpass.getuser()

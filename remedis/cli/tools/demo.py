@@ -29,9 +29,13 @@ class Demo(Options):
 
 
 def _demo(given: dict[str, Any], screen: Screen) -> int:
-    """Replay the incidents on local servers, and return the exit code."""
+    """Start a sandbox, replay the three incidents of the demo in it, and return the exit code 0.
+
+    SIGTERM is made to act like Ctrl-C, so that it stops the sandbox's servers too.
+    """
 
     def perform(words: list[str]) -> Report:
+        """Run the task that the first word names, with the other words as its flags, and return its report."""
         flags = catalog.load(words[0]).parse(words[1:])
         with stop_on_signals() as control:
             return OneTask(registry.load(words[0]).of(flags)).perform(Request(Settings.of(flags), screen, control))

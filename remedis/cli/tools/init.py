@@ -19,7 +19,10 @@ class Init(Options):
 
 
 def _init(given: dict[str, Any], screen: Screen) -> int:
-    """Copy the sample inventory and playbooks into a folder, keeping files that exist, and return the exit code."""
+    """Copy the sample inventory and playbooks into a folder, keeping files that exist, and return the exit code.
+
+    It then prints what to do next. Raise UsageError if a file cannot be created.
+    """
     folder = Init.of(given).folder
     try:
         for name in ("inventory", "playbooks"):

@@ -81,6 +81,7 @@ class Clients(Operation[Sequence[Client]]):
         """Yield a table of the connections that pass the filters and, with --kill, the steps that close them.
 
         --kill spares replicas, primaries, Sentinels, remedis, and any connection that a saved plan does not list.
+        It also yields counts of the chosen connections, of their buffers, and of those that are spared.
         """
         listed = clients_with_ids(context.server, self.id) if self.id else None
         chosen = self._chosen(read_clients(context.server, allow_stall=self.allow_stall) if listed is None else listed)

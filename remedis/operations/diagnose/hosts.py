@@ -53,7 +53,10 @@ class Hosts(Operation[None]):
         return Layout.OVERVIEW
 
     def plan(self, context: PlanContext) -> Iterator[Event]:
-        """Yield one server's role, version and state as tables, and store its counters for `timeline`."""
+        """Yield one server's role, version and state as tables, and store its counters for `timeline`.
+
+        Its replication offset is kept in the run too, so that `conclude` can work out the lag of its replicas.
+        """
         (member,) = context.members
         host = context.host
         release = context.server.release
@@ -72,7 +75,10 @@ class Hosts(Operation[None]):
         context.run.shared(_first_offsets)[host.name] = member.offset
 
     def conclude(self, run: Run, results: Sequence[Result]) -> Iterator[Table | Tree]:
-        """Yield the table and the tree of all hosts, with each replica's lag."""
+        """Yield the hosts' tables merged for the whole fleet, a table of the Sentinels, and the tree of all hosts.
+
+        Each replica's lag is added, and each Sentinel is asked for its version. Yield nothing if no host has answered.
+        """
         if not (answers := [result.tables for result in results if len(result.tables) == 3]):
             return
         records = {
@@ -149,6 +155,7 @@ def _sentinels(run: Run, results: Sequence[Result]) -> Table:
     hosts = [host for host in (run.fleet.sentinels if run.fleet and primaries else ()) if host.name in primaries]
 
     def describe(host: Host) -> list[Value]:
+        """Connect to a Sentinel, and return its row. The engine and the version are None if it does not answer."""
         engine = number = None
         with suppress(Failure), closing(Session(network)) as session:
             release = connect_to_sentinel(host, session).release

@@ -90,7 +90,10 @@ class Attribution:
         return NO_KEY if key is None else show(self._families.name_of(key))
 
     def _group_sample(self) -> dict[Source, _Seen]:
-        """Return the sampled commands by source, without those of remedis. Fill `keys` and `connections` too."""
+        """Return the sampled commands by source, without those of remedis. Fill `keys` and `connections` too.
+
+        The sampled keys and the hot keys are also grouped into families, which `family_of` uses afterwards.
+        """
         profile = self._profile
         positions = first_key_positions(self._server, (command.name for command in profile.sample.commands))
         words = {command.word for command in profile.sample.commands if has_key(command, positions)}
@@ -138,6 +141,7 @@ class Attribution:
         """Yield each source's share of the calls and the time of the command `name`, per second.
 
         A call in the slowlog counts for its own source. The other calls are split according to the sample.
+        The clients that it finds in the slowlog or in CLIENT LIST are added to `connections`.
         """
         calls = stats.calls
         seconds = stats.seconds
@@ -180,6 +184,7 @@ class Attribution:
         """Return the active clients whose last command was this one, as sources with one call for each connection.
 
         This stands in for a sample. If there is no such client, return one "(not seen)" source.
+        Their addresses are added to `connections`.
         """
         found: dict[Source, _Seen] = defaultdict(_Seen)
         for client in self._profile.clients:

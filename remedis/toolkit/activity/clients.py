@@ -76,7 +76,10 @@ class TooManyClients(Failure):
 
 
 def read_clients(server: ReadOnlyServer, *, allow_stall: bool = False) -> list[Client]:
-    """Return all connections. Raise TooManyClients if listing them would stall the server, unless `allow_stall`."""
+    """Return all connections. Raise TooManyClients if listing them would stall the server, unless `allow_stall`.
+
+    A long list is read in batches of ids where the server allows that, which avoids the stall.
+    """
     connected = int(server.info("clients").get("connected_clients", 0))
     if connected <= LISTED_AT_ONCE:
         return _parse(server.call("CLIENT", "LIST"))

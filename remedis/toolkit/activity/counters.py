@@ -105,6 +105,7 @@ def keep(context: PlanContext, reading: Reading) -> Bookkeeping:
     """Return the event that stores a reading in the state folder. If that fails, it reports a finding and goes on."""
 
     def write(_: object) -> None:
+        """Store the reading, or report a "not-recorded" finding if that fails."""
         try:
             context.run.opened(open_counters, context.run.state).add(context.host.endpoint.identity, reading)
         except Failure as failure:

@@ -37,7 +37,7 @@ class Profile:
 
     @property
     def seconds(self) -> float:
-        """The time between the two readings."""
+        """The seconds between the two readings, and at least a millisecond."""
         return max(self.after.clock - self.before.clock, 1e-3)
 
     @property
@@ -63,9 +63,13 @@ class Profile:
 
     @property
     def commands(self) -> dict[str, CommandStats]:
-        """The calls and the time of each command between the two readings, without EXEC and those of remedis.
+        """A map from each command's name to its calls and its seconds between the two readings of INFO commandstats.
 
-        The time of a script includes that of its commands, so those are left out too.
+        EXEC is left out, since its time is that of its commands once more. So is a command that remedis sends too, such
+        as INFO, if it had few calls.
+        A script's time includes that of the commands which it calls. So if the sample saw a command inside scripts, its
+        calls and seconds are scaled down to the share that clients sent directly.
+        After a restart or a reset of the counters, it counts from zero.
         """
         earlier = self.before.commands if self.start is self.before.reading else {}
         sent = Counter(command.name for command in self.sample.commands)
@@ -91,6 +95,7 @@ def watch_server(
     """Watch a server for `seconds`, with bursts of MONITOR where that is safe and allowed, and return its profile.
 
     The more `servers` are watched at once, the smaller the sample. `before` is the first INFO, if one is at hand.
+    Progress is yielded meanwhile. If commands ran, the profile also gets CLIENT LIST and the new slowlog entries.
     """
     last_slow = server.attempt("SLOWLOG", "GET", 1)
     before = before or Snapshot(server)

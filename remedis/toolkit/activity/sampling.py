@@ -100,7 +100,11 @@ def _burst(feed: Feed, ends: list[float], quota: int) -> Generator[Progress, Non
 
 
 def _parse(received: bytes, quota: int, into: Sample) -> None:
-    """Add the commands and client names in MONITOR's output to the sample, up to twice the quota of commands."""
+    """Add the commands and client names in MONITOR's output to the sample, up to twice the quota of commands.
+
+    Each command keeps its name, the word that may be its key, its client, and the time since the command before.
+    Commands that scripts call are only counted, in `into.in_scripts`.
+    """
     whole = received.rpartition(b"\n")[0]
     into.names |= {address: parse_name(name.decode("ascii", "replace")) for address, name in _SETNAME.findall(whole)}
     commands = into.commands

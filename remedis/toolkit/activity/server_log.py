@@ -37,7 +37,11 @@ class LogLine(NamedTuple):
 
 
 def read_log(context: PlanContext) -> list[LogLine]:
-    """Return the last lines of the log, the oldest first. Raise Failure with the cause if it cannot be read."""
+    """Return this server's last log lines, the oldest first, with their times converted to our clock.
+
+    The file is read through the host's file access. Lines of child processes, and of other servers that share the file,
+    are left out. Raise Failure with the cause if it cannot be read.
+    """
     host, server = context.host, context.server
     if not host.file_access:
         raise Failure("there is no file access (ansible_connection)")

@@ -134,7 +134,10 @@ def lazy_freeing_advice(context: PlanContext, setting: str) -> Advice:
 
 
 def outside_scripts(entries: Sequence[SlowlogEntry]) -> list[SlowlogEntry]:
-    """Return the entries without the commands inside scripts. The script's own entry has their time and its client."""
+    """Return the entries without those of commands inside scripts, if any entry is of a script itself.
+
+    The script's own entry has their time and its client.
+    """
     has_script = any(entry.command.lower().encode() in SCRIPTS for entry in entries)
     return [entry for entry in entries if not (has_script and entry.is_from_script)]
 

@@ -35,6 +35,7 @@ def sample_traffic(
 
     def take(index: int, lines: bytes) -> None:
         # Only a script's key is as far on as the third word; elsewhere that may be a large value.
+        """Count the commands in these lines of MONITOR for the server at `index`, by name and first arguments."""
         seen[index].update(words if words[0].lower() in SCRIPTS else words[:2] for words in _LINE.findall(lines))
 
     yield from _monitor(servers, seconds, most, take)
@@ -54,6 +55,7 @@ def commands_on_key(
     quoted = quote(key).encode()
 
     def take(index: int, lines: bytes) -> None:
+        """Count the commands on the key in these lines of MONITOR for the server at `index`, by client and name."""
         for database, client, name, first in _LINE_WITH_CLIENT.findall(lines):
             if client != b"lua":  # a script's commands follow the EVAL of whoever runs it
                 callers[index] = client

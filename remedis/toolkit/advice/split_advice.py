@@ -39,6 +39,8 @@ def choose_layout(items: Sequence[Any], kind: str, length: int) -> SplitAdvice:
     """Return the options of a split that suit a key of the type `kind` with `length` elements, and the reason.
 
     `items` is a sample of a hash's (field, value) pairs.
+    JSON objects get the layout json, fields such as `id:name` get prefix, and small values get buckets.
+    Any other hash gets string. A set or a sorted set always gets buckets.
     """
     in_buckets = {"layout": "buckets", "buckets": max(2, int(float(f"{length / _BUCKET:.1g}")))}
     if kind != "hash":

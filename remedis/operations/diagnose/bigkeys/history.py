@@ -71,6 +71,7 @@ def remember(state: State, origin: Path | ReadOnlyKeyspace, total: int, sizes: S
 
     `origin` is a dump file, or one shard. `total` is the bytes of all its keys.
     `sizes` has the bytes of each big key, family and owner.
+    Older reports are shortened or deleted, as `add_report` says.
     """
     with state.database("bigkeys", _MIGRATIONS) as database, database:
         source = str(origin) if isinstance(origin, Path) else claim_record_id(database, *_identity(origin))
@@ -78,7 +79,10 @@ def remember(state: State, origin: Path | ReadOnlyKeyspace, total: int, sizes: S
 
 
 def add_report(database: sqlite3.Connection, source: str, report: EarlierReport) -> None:
-    """Store a report, cut the previous one down to its largest entries, and thin out the older ones."""
+    """Store a report for `source`, cut its previous one down to the largest entries, and thin out its older ones.
+
+    Reports of any source that are more than 400 days old are deleted.
+    """
     last = "SELECT taken, sizes FROM series WHERE source = ? ORDER BY taken DESC LIMIT 1"
     for taken, packed in database.execute(last, (source,)).fetchall():
         shorter = _packed(_largest(_unpacked(packed)))

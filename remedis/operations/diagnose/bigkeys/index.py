@@ -31,7 +31,7 @@ class BigKeyIndex:
     """The big keys and the families of all hosts, sorted by size."""
 
     def __init__(self, database: sqlite3.Connection) -> None:
-        """Create the table of big keys in this empty database."""
+        """Create the table of big keys in this empty database, and empty maps for the other results of each host."""
         self._database = database
         self._lock = threading.Lock()
         self.families: dict[str, Families] = {}  # of the hosts that were scanned to the end
@@ -64,7 +64,10 @@ class BigKeyIndex:
         return int(self._database.execute(query, (least, host)).fetchone()[0])
 
     def largest(self, least: int, host: str | None = None, limit: int = -1) -> Iterator[BigKey]:
-        """Return the keys of at least `least` bytes, the largest first, on one host or on all."""
+        """Return the keys of at least `least` bytes, the largest first, on one host or on all.
+
+        It returns at most `limit` of them. -1 means all.
+        """
         query = (
             "SELECT * FROM big WHERE size >= ? AND host = coalesce(?, host) ORDER BY size DESC, host, db, key LIMIT ?"
         )

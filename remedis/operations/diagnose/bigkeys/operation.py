@@ -114,7 +114,9 @@ class Bigkeys(Operation[Download], KeyFilters):
     def plan(self, context: PlanContext) -> Iterator[Step[Download] | Event]:
         """Measure the keys of the keyspace, of a snapshot or of a dump, and add the big ones to the run's index.
 
-        Yield the counts, the findings and a table of the biggest keys. Store the sizes, to show growth next time.
+        The index also gets the host's families, total size, memory and earlier report, for `conclude`.
+        Yield the counts, the findings and a table of the biggest keys. Unless a filter leaves keys out, store the
+        sizes, to show growth next time. Raise UsageError if the file of --rdb cannot be opened.
         """
         index = context.run.opened(open_index)
         reporter = self._reporter(context.run)
@@ -163,7 +165,10 @@ class Bigkeys(Operation[Download], KeyFilters):
         return "would fetch a dump" if check and self.snapshot else ""
 
     def conclude(self, run: Run, results: Sequence[Result]) -> Iterator[Table | Sheet | Delivery]:
-        """Yield the tables and the sheet about all hosts, and the files and notices that were asked for."""
+        """Yield the tables and the sheet about all hosts, and the files and notices that were asked for.
+
+        With --check, there are no files and no notices.
+        """
         reporter = self._reporter(run)
         scanned = bool(reporter.index.families)
         if scanned:

@@ -75,7 +75,10 @@ def _validate_rule(place: str, pattern: str, team: str) -> None:
 
 
 def _rules(path: Path) -> Iterator[tuple[str, str, str]]:
-    """Yield (file and line, pattern, team) for each rule in a file. A malformed row has '' as pattern and team."""
+    """Yield (file and line, pattern, team) for each rule in a file. A malformed row has '' as pattern and team.
+
+    The file is YAML or JSON by its suffix, and else a table, whose title and column headings are skipped.
+    """
     text = read_text(path)
     if path.suffix.lower() in (".yml", ".yaml", ".json"):
         yield from _from_yaml(parse_yaml(text, path), path)
@@ -91,7 +94,10 @@ def _rules(path: Path) -> Iterator[tuple[str, str, str]]:
 
 
 def _rows(text: str, path: Path) -> Iterator[tuple[str, list[str]]]:
-    """Yield "path:line number" and the cells of each line that is not blank or a comment."""
+    """Yield "path:line number" and the cells of each line that is not blank or a comment.
+
+    Raise UsageError for a line that is longer than `MAX_LINE`.
+    """
     for number, raw in enumerate(text.split("\n"), 1):
         line = raw.strip()
         place = f"{path}:{number}"

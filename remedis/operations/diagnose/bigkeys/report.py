@@ -106,7 +106,7 @@ class Reporter:
             yield Finding("big-key", self.severity(key) or "info", show(key.key), advice.after(message), advice.remedy)
 
     def key_table(self, limit: int, host: str | None = None) -> Table:
-        """Return the table of the biggest keys, with their growth, owners and remedies."""
+        """Return the table of the `limit` biggest keys on one host or on all, with growth, owners and remedies."""
         rows: list[list[Value]] = []
         for key in self.index.largest(self.min_size, host, limit):
             earlier = self.index.earlier.get(key.host)
@@ -167,7 +167,10 @@ class Reporter:
         return Table("owners", _OWNER_COLUMNS, rows)
 
     def sheet(self, top: int, results: Sequence[Result]) -> Sheet:
-        """Return the report for the terminal: the headline, forecasts, tables and notes."""
+        """Return the report for the terminal: the headline, forecasts, tables and notes.
+
+        If no host was scanned to the end, it has only the hosts' messages and the notes.
+        """
         notes = list(findings_once(results, lambda finding: finding.code not in ("big-key", "more-findings")))
         if not self.index.families:
             return Sheet([*(Sentence(f"{r.host}: {r.message}") for r in results if r.status == "ok"), *notes])
@@ -193,7 +196,10 @@ class Reporter:
         return CsvFile(path, _CSV_HEADER.split(","), rows)
 
     def html(self, path: Path, top: int, results: Sequence[Result]) -> HtmlFile:
-        """Return the report as the file for --html."""
+        """Return the page for --html, with the `top` biggest keys, the families, the owners and the forecasts.
+
+        It also names the hosts whose scan failed or did not finish. It is not written yet.
+        """
         values = {
             "headline": self._headline(),
             "taken": f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC",
@@ -232,7 +238,10 @@ class Reporter:
         return Notice(urls, f"Big keys: {self._headline()}", text, self.index.count(self.critical) > 0)
 
     def _keys_for_reading(self, top: int) -> Table:
-        """Return the terminal's table of the `top` biggest keys, with one remedy for each family and type."""
+        """Return the terminal's table of the `top` biggest keys.
+
+        Among keys of the same family and type, only the first keeps its remedy and its note.
+        """
         table = self.key_table(top)
         seen = set()
         rows = []
@@ -305,6 +314,7 @@ class Reporter:
         """Return the command and the note that are suggested for a big key."""
 
         def exists(other: bytes) -> bool:
+            """Return whether a key may exist, going by whether the scan has seen its family."""
             return family_of(other) in self._family_names
 
         return advise(key.key, key.type, key.elements, key.db, self.index.selectors[key.host], exists)

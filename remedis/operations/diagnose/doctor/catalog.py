@@ -161,6 +161,7 @@ def _plug_in(entry_point: Any) -> Check:
         cause = f"{type(error).__name__}: {error}".partition("\n")[0]
 
         def refuse(_: object) -> NoReturn:
+            """Raise Failure with the reason why the plug-in could not be loaded."""
             raise Failure(f"the plug-in {entry_point.value} cannot be loaded: {cause}")
 
         return Check(entry_point.name, refuse, {})

@@ -80,7 +80,10 @@ class CheckContext:
 
     @cached_property
     def examines_cluster(self) -> bool:
-        """Whether this node runs the checks of the whole cluster. Only the first selected node that answers does."""
+        """Whether this node runs the checks of the whole cluster. Only the first selected node that answers does.
+
+        The choice is stored in the run, so that all nodes of the cluster agree. It is False outside a cluster.
+        """
         if not self.member.nodes:
             return False
         examiners = self.context.run.shared(_cluster_examiners)

@@ -27,6 +27,7 @@ def nodes(check: CheckContext) -> Iterator[Event]:
 
     The slots are judged by this node's view alone, since the others may be gone.
     Only the node that examines the cluster reports silent nodes and unusable addresses.
+    Raise NotApplicable outside a cluster.
     """
     if not (view := check.member.nodes):
         raise NotApplicable
@@ -64,14 +65,19 @@ def _silent_node_finding(check: CheckContext, peer: Member) -> Finding:
 
 
 def keys_out_of_place(check: CheckContext) -> Iterator[Event]:
-    """Yield a warning for each primary that has keys in slots of other nodes."""
+    """Yield a warning for each primary that has keys in slots of other nodes.
+
+    Only the node that examines the cluster makes this check. Any other raises NotApplicable.
+    """
     yield from stranded_keys(check.context, _cluster(check))
 
 
 def skew(check: CheckContext) -> Iterator[Event]:
-    """Yield a warning if a primary has much more than its share of the keys, the commands or the memory.
+    """Yield a warning for each of keys, commands and memory of which one primary has much more than its share.
 
-    Shares follow redis_weight. Raise Failure if a node does not answer, or all weights are 0.
+    Commands are counted for --sample-for. Shares follow redis_weight, and the remedy is `rebalance`.
+    Only the node that examines the cluster makes this check. Raise Failure if a node does not answer, or all weights
+    are 0.
     """
     cluster = _cluster(check)
     stated = {peer: peer.host.get("redis_weight", read_weight) for peer in cluster.primaries}

@@ -64,7 +64,10 @@ def near_limit(check: CheckContext) -> Iterator[Event]:
 
 
 def large_buffers(check: CheckContext) -> Iterator[Event]:
-    """Yield a finding for each client whose buffers are large, and do not drain during a short wait."""
+    """Yield a finding for each client whose buffers are large, and do not drain during a short wait.
+
+    The remedy closes that connection. The finding is critical if the buffers take half of maxmemory or more.
+    """
     limit = check.memory.limit
     info = check.server.info("clients")
     large = max(_LEAST_BUFFER, min(_LARGE_BUFFER, limit * _SHARE_OF_LIMIT)) if limit else _LARGE_BUFFER

@@ -30,10 +30,11 @@ def digest_of(
     peers: Mapping[str, Sequence[str]],
     causes: Mapping[Finding, set[str]],
 ) -> Digest:
-    """Merge all hosts' findings into problems, the most urgent first, without those that another finding explains.
+    """Return all hosts' findings as a Digest: a list of problems, the most urgent first, and a closing line.
 
     `peers` has, for each host, the other servers of its group that it knows. `causes` has the findings about whole
     groups, with the codes that each has explained.
+    Findings with the same code, severity and remedy make one problem. Symptoms of another finding are left out.
     """
     names = {host.endpoint.address: host.name for host in (fleet.usable if fleet else ())}
     names |= {name: name for name in names.values()}

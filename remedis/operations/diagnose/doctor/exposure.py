@@ -29,7 +29,10 @@ _RENEW_WITHIN, _URGENT_WITHIN = timedelta(days=21), timedelta(days=3)
 
 
 def password(check: CheckContext) -> Iterator[Event]:
-    """Yield a finding if the server needs no password, and the network can reach it or protected-mode is off."""
+    """Yield a finding if the server needs no password, and the network can reach it or protected-mode is off.
+
+    It is a warning if the network can reach the server, and a note if only `bind` keeps the network out.
+    """
     if not _lets_anyone_in(check):
         return
     server, endpoint = check.server, check.server.endpoint
@@ -75,7 +78,10 @@ def _lets_anyone_in(check: CheckContext) -> bool:
 
 
 def certificate(check: CheckContext) -> Iterator[Event]:
-    """Yield a finding for each certificate that expires soon or has expired: the server's, and its Sentinels'."""
+    """Yield a finding for each certificate that expires soon or has expired: the server's, and its Sentinels'.
+
+    Raise NotApplicable if none of them shows a certificate.
+    """
     context = check.context
     servers = [(context.host, check.server, context.command("rotate", certificates=True))]
     # A Sentinel is no host of doctor's, and only a restart makes it load its files.
@@ -117,7 +123,11 @@ def _expiry(
 
 
 def memory_limit(check: CheckContext) -> Iterator[Event]:
-    """Yield a finding if a server with much data has no maxmemory. Raise Failure if its machine's size is unknown."""
+    """Yield a finding if a server with 64 MB of data or more has no maxmemory. The remedy sets a limit.
+
+    It is a warning if the data takes half of the machine's or the container's memory, and else a note.
+    Raise Failure if the size of that memory is not known.
+    """
     used = check.memory.used
     if check.memory.limit or used < _WORTH_A_LIMIT:
         return
@@ -161,7 +171,10 @@ def _container_limit(check: CheckContext) -> int | None:
 
 
 def copy_on_disk(check: CheckContext) -> Iterator[Event]:
-    """Yield a warning if a primary with keys and replicas has neither snapshots nor an AOF, unless it is a cache."""
+    """Yield a warning if a primary with keys has neither snapshots nor an AOF. The remedy turns snapshots on.
+
+    Raise NotApplicable for a replica, a primary without replicas, and a cache with an allkeys eviction policy.
+    """
     server = check.server
     replicas = replicas_in(check.member.replication)
     is_cache = check.memory.evicts and check.memory.policy.startswith("allkeys")

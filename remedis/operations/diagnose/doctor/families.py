@@ -27,7 +27,10 @@ _LONG_TTL = "365d"  # a stand-in, which no application is likely to miss
 
 
 def missing_ttls(check: CheckContext) -> Iterator[Event]:
-    """Yield findings for families in which a few keys lack the TTL of the rest, or very many never expire."""
+    """Yield findings for families in which a few keys lack the TTL of the rest, or very many never expire.
+
+    It judges the sampled keys of a primary, and raises NotApplicable on a replica.
+    """
     if not check.is_primary:
         raise NotApplicable
     for sample in check.samples:
@@ -43,7 +46,10 @@ def missing_ttls(check: CheckContext) -> Iterator[Event]:
 
 
 def eviction(check: CheckContext) -> Iterator[Event]:
-    """Yield a finding if the eviction policy may evict jobs, or has almost no keys that it may evict."""
+    """Yield a finding if the eviction policy may evict jobs, or has almost no keys that it may evict.
+
+    The remedy sets another maxmemory-policy. Raise NotApplicable for a replica, or a server that does not evict.
+    """
     memory = check.memory
     if not (check.is_primary and memory.evicts):
         raise NotApplicable
@@ -109,6 +115,7 @@ def _family_without_ttl(
     """Yield a finding if many keys of a family never expire. It is a warning if they look like a leak.
 
     `lasting` are its sampled keys without a TTL. `shape` is set if they belong to a job queue.
+    The remedy gives them a long TTL. Keys that may hold waiting jobs get no remedy.
     """
     number = round(len(lasting) * sample.scale)
     size = sum(key.size for key in lasting) * sample.scale
@@ -148,7 +155,10 @@ def expire_family(check: CheckContext, sample: KeySample, name: bytes, ttl: str,
 
 
 def _a_queue(check: CheckContext) -> tuple[bytes, Shape] | None:
-    """Return the name and shape of a key that holds a job queue's jobs, or None if none is found."""
+    """Return the name and shape of a key that holds a job queue's jobs, or None if none is found.
+
+    It looks at one sampled key of each family. Outside a cluster, it also asks TYPE for well-known names of queues.
+    """
     for sample in check.samples:
         candidates = [(keys[0].name, keys[0].type) for keys in sample.families.values()]
         if not check.member.nodes:

@@ -41,6 +41,7 @@ def _examine(run: Run, fleet: Fleet, roster: Roster, by_host: Mapping[str, Resul
     """Find why one group is broken, add those findings to its hosts' results, and remove their symptoms.
 
     Return each added finding with the codes of its symptoms.
+    If the group cannot be examined, return none, and add a "not-checked" finding unless a host has failed already.
     """
     results = [by_host[name] for name in roster.names if name in by_host]
     with closing(Session(run.network)) as session:

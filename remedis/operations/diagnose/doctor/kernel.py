@@ -16,7 +16,10 @@ _MUCH_SWAP = 4 * 2**20
 
 
 def kernel(check: CheckContext) -> Iterator[Event]:
-    """Yield findings about swap, transparent huge pages and overcommit. Raise Failure if there is no /proc."""
+    """Yield findings about swap, transparent huge pages and overcommit. Raise Failure if there is no /proc.
+
+    Without file access to the server's machine, raise NotApplicable.
+    """
     server = check.server
     if not check.context.host.file_access:
         raise NotApplicable

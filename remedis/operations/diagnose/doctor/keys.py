@@ -27,6 +27,7 @@ def sampled_keys(check: CheckContext) -> Iterator[Event]:
     """Sample a primary's databases into `check.samples`, for later checks too, and yield findings about big keys.
 
     Raise Failure if keys cannot be sized without resetting their idle times, unless --allow-touch is given.
+    On a replica, raise NotApplicable.
     """
     if not check.is_primary:
         raise NotApplicable
@@ -51,6 +52,7 @@ def advice_on(check: CheckContext, sample: KeySample, key: SampledKey, may_read_
     server = sample.server
 
     def exists(other: bytes) -> bool:
+        """Return whether the server has a key of this name. In a cluster, return False without asking."""
         return not check.member.nodes and bool(server.attempt("EXISTS", other))
 
     length = (

@@ -30,6 +30,7 @@ def streams(check: CheckContext) -> Iterator[Event]:
     """Yield findings for consumer groups that no longer read, and for pending entries whose message is gone.
 
     Raise Failure if a stream was skipped to keep its idle time.
+    It looks at the largest sampled streams of a primary, and raises NotApplicable on a replica.
     """
     unread = 0
     for sample in _samples(check):
@@ -53,6 +54,7 @@ def dangling_members(check: CheckContext) -> Iterator[Event]:
     """Yield findings for sets and sorted sets whose members name keys that are gone.
 
     Raise Failure if a set was skipped to keep its idle time.
+    It looks at the largest sampled sets of a primary, and raises NotApplicable on a replica.
     """
     unread = 0
     for sample in _samples(check):

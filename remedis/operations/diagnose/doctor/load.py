@@ -40,7 +40,10 @@ class _Traffic:
 
 
 def saturation(check: CheckContext) -> Iterator[Event]:
-    """Yield a warning if the main thread is nearly always busy, or spends much of its time on slow commands."""
+    """Yield a warning if the main thread is nearly always busy, or spends much of its time on slow commands.
+
+    The warning names the command and the client that take the most time. The load is recorded as a metric.
+    """
     profile, attribution = yield from _look(check)
     check.metrics["main_thread_load"] = round(profile.load, 3)
     if not attribution or profile.rate("cpu_seconds") < _REALLY_AT_WORK:

@@ -34,7 +34,10 @@ class Part(NamedTuple):
 
 
 def scripts(check: CheckContext) -> Iterator[Event]:
-    """Yield a warning if the script cache holds very many scripts, or takes much memory."""
+    """Yield a warning if the script cache holds very many scripts, or takes much memory.
+
+    The number of cached scripts is recorded as a metric.
+    """
     footprint = Footprint.of(check.memory_info)
     check.metrics["cached_scripts"] = footprint.script_count
     if footprint.script_count >= _MANY_SCRIPTS or (
@@ -48,7 +51,10 @@ def scripts(check: CheckContext) -> Iterator[Event]:
 
 
 def fragmentation(check: CheckContext) -> Iterator[Event]:
-    """Yield a warning if much of the process's memory is lost to fragmentation."""
+    """Yield a warning if much of the process's memory is lost to fragmentation.
+
+    The remedy is `reclaim` with jemalloc, and `restart` with any other allocator.
+    """
     footprint = Footprint.of(check.memory_info)
     # The Lua engine's memory is in the process, and not in used_memory.
     waste = (
@@ -68,7 +74,11 @@ def fragmentation(check: CheckContext) -> Iterator[Event]:
 
 
 def account(check: CheckContext) -> Iterator[Event]:
-    """Yield a table of what the memory is used for, and a finding if it is near maxmemory."""
+    """Yield a table of what the memory is used for, and a finding if it is near maxmemory.
+
+    The finding is critical if the server is full and refuses writes. Its remedy is that of an earlier finding about the
+    largest part, or else a higher limit. The memory in use and the limit are recorded as metrics.
+    """
     usage = check.memory
     check.metrics |= {"memory_used_bytes": usage.used, "memory_limit_bytes": usage.limit}
     parts = _parts(check, check.memory_info)
@@ -105,6 +115,7 @@ def _parts(check: CheckContext, info: Mapping[str, str]) -> list[Part]:
     """
 
     def size(name: str) -> int:
+        """Return a field of INFO memory in bytes, or 0 if the server lacks it."""
         return int(info.get(name, 0))
 
     footprint = Footprint.of(info)

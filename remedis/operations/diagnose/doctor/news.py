@@ -16,7 +16,11 @@ _UNEXAMINED = "not-examined"
 
 
 def notices_of(run: Run, urls: Sequence[str], results: Sequence[Result], digest: Digest) -> Iterator[TrackedNotice]:
-    """Yield a notice for each URL with what is new, worse or resolved since its last post, if anything is."""
+    """Yield a notice for each URL with what is new, worse or resolved since its last post, if anything is.
+
+    Once a notice is posted, its problems are recorded in the state folder, so that they are not posted again.
+    A host that cannot be examined is a problem too. A problem whose check could not run does not count as resolved.
+    """
     listed = {host.name: host.endpoint.identity for host in (run.fleet.usable if run.fleet else ())}
     servers = {result.host: listed.get(result.host, result.host) for result in results if not result.same_as}
     names = {server: name for name, server in servers.items()}

@@ -124,6 +124,7 @@ def _run(declared: Check, check: CheckContext) -> Iterator[Event]:
     """Run one check, and yield its events and a tally of its verdict. One that does not apply is not counted.
 
     A Failure, or any error of a plug-in, becomes a "not-checked" finding, so that the check does not pass.
+    The check's own findings are also added to `check.found`, for later checks.
     """
     verdict = "passed"
     try:

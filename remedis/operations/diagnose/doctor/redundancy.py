@@ -13,7 +13,11 @@ from remedis.toolkit.groups.sentinels import is_watched
 
 
 def redundancy(check: CheckContext) -> Iterator[Event]:
-    """Yield findings for a group that lacks Sentinels or replicas, or that depends on one machine."""
+    """Yield findings for a group that lacks Sentinels or replicas, or that depends on one machine.
+
+    One server checks for the group: a primary with replicas or Sentinels, or the node that examines the cluster.
+    Any other raises NotApplicable.
+    """
     if check.member.nodes:
         if not check.examines_cluster:
             raise NotApplicable

@@ -20,7 +20,11 @@ _STOCK_LIMIT = 256 * 2**20
 
 
 def lag(check: CheckContext) -> Iterator[Event]:
-    """Yield a finding if this replica's link is down, and one for each replica that does not catch up in time."""
+    """Yield a critical finding if this replica's link is down, and a warning for each replica that is behind.
+
+    Replicas get about two seconds to reach this server's present offset. The number that do not is recorded as a
+    metric. Raise NotApplicable for a primary without replicas.
+    """
     info = check.server.info("replication")
     if info.get("master_link_status") == "down":
         message = (
@@ -53,6 +57,8 @@ def resync(check: CheckContext) -> Iterator[Event]:
     """Yield a warning if the replicas' output buffer limit looks too small for a full sync to finish.
 
     A replica's buffer must hold all writes that come during a full sync, or that sync starts again.
+    The write rate is measured for a moment, and the remedy raises the limit.
+    Raise NotApplicable unless this is a primary that has replicas or has served a full sync.
     """
     replicas = replicas_in(check.member.replication)
     syncs = int(check.stats.get("sync_full", 0))
@@ -88,7 +94,10 @@ def resync(check: CheckContext) -> Iterator[Event]:
 
 
 def masterauth(check: CheckContext) -> Iterator[Event]:
-    """Yield a warning if the group needs a password and this server has no masterauth."""
+    """Yield a warning if the group needs a password and this server has no masterauth.
+
+    It may connect to one replica to find out. Raise NotApplicable for a primary without replicas.
+    """
     context = check.context
     addresses = replica_addresses(check.member.replication)
     if check.is_primary and not addresses:

@@ -37,7 +37,11 @@ def hardening(check: CheckContext) -> Iterator[Event]:
 
 
 def drift(check: CheckContext) -> Iterator[Event]:
-    """Yield a warning for each replica that differs from this server in a hardened setting or its memory limits."""
+    """Yield a warning for each replica that differs from this server in a hardened setting or its memory limits.
+
+    It connects to each replica, and allows the differences that the inventory asks for. The remedy copies this server's
+    values, or hardens this server if those are wrong. Raise NotApplicable if it has no replicas.
+    """
     context = check.context
     if not replica_addresses(check.member.replication):
         raise NotApplicable

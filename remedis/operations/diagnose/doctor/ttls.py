@@ -27,7 +27,10 @@ _TOO_SOON = 4000  # milliseconds; such a wave is over before anyone can spread i
 
 
 def lengths(check: CheckContext) -> Iterator[Event]:
-    """Yield findings for families whose keys expire all at once, or whose long TTLs hold much memory."""
+    """Yield findings for families whose keys expire all at once, or whose long TTLs hold much memory.
+
+    It judges the sampled keys of a primary, without those of job queues. On a replica, raise NotApplicable.
+    """
     if not check.is_primary:
         raise NotApplicable
     for sample in check.samples:
@@ -41,7 +44,10 @@ def lengths(check: CheckContext) -> Iterator[Event]:
 
 
 def _wave(check: CheckContext, sample: KeySample, name: bytes, ttls: Sequence[int]) -> Iterator[Finding]:
-    """Yield a finding if many keys of one family expire at about the same time. `ttls` is sorted, in milliseconds."""
+    """Yield a finding if many keys of one family expire at about the same time. `ttls` is sorted, in milliseconds.
+
+    The remedy shortens their TTLs with jitter. There is none if they expire too soon for that.
+    """
     due, first = max((bisect_right(ttls, ttl + _WAVE) - index, ttl) for index, ttl in enumerate(ttls))
     steady = len(ttls) * _WAVE / max(ttls[-1], _WAVE)
     if due < max(_LEAST_SAMPLED, _WAVE_KEYS / sample.scale, steady * _ABOVE_STEADY):

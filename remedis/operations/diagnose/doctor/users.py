@@ -31,7 +31,10 @@ def in_the_group(check: CheckContext) -> Iterator[Event]:
 
 
 def in_the_files(check: CheckContext) -> Iterator[Event]:
-    """Yield a warning if a restart would lose logins, because the server's files lack them."""
+    """Yield a warning if a restart would lose logins, because the server's files lack them.
+
+    Without file access, raise NotApplicable.
+    """
     context = check.context
     if not context.host.file_access:
         raise NotApplicable
@@ -45,7 +48,10 @@ def in_the_files(check: CheckContext) -> Iterator[Event]:
 
 
 def _lacking(check: CheckContext, holder: Member, other: Member) -> Iterator[Finding]:
-    """Yield a warning if `other` lacks logins that `holder` has."""
+    """Yield a warning if `other` lacks logins that `holder` has.
+
+    The remedy copies the users from `holder`, or applies redis_users if that declares all the missing ones.
+    """
     if lost := missing_logins(holder, other):
         remedy = users_from(holder)
         with suppress(UsageError):  # its passwords may be in a vault that this run cannot open

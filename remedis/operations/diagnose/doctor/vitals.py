@@ -24,7 +24,10 @@ _MOST_STALLS = 5
 
 
 def slow_commands(check: CheckContext) -> Iterator[Event]:
-    """Yield findings for the worst recent stalls in the slowlog. Raise Failure if the slowlog is off."""
+    """Yield findings for the worst recent stalls in the slowlog. Raise Failure if the slowlog is off.
+
+    Stalls of one command on one family of keys make one finding. The longest entry's time is recorded as a metric.
+    """
     server = check.server
     oldest = server.now_ms() / 1000 - check.since
     entries = outside_scripts((yield from read_entries(server)))
@@ -45,7 +48,10 @@ def slow_commands(check: CheckContext) -> Iterator[Event]:
 
 
 def latency_events(check: CheckContext) -> Iterator[Event]:
-    """Yield findings for stalls that LATENCY has and the slowlog lacks. Raise Failure if the monitor may be off."""
+    """Yield findings for stalls that LATENCY has and the slowlog lacks. Raise Failure if the monitor may be off.
+
+    The metric worst_stall_seconds is raised if one of these stalls is longer.
+    """
     server = check.server
     oldest = server.now_ms() / 1000 - check.since
     known = check.metrics.get("worst_stall_seconds", 0.0)
@@ -65,9 +71,13 @@ def latency_events(check: CheckContext) -> Iterator[Event]:
 
 
 def lazy_free_backlog(check: CheckContext) -> Iterator[Event]:
-    """Yield a warning if keys wait to be freed, and their number does not fall within --sample-for."""
+    """Yield a warning if keys wait to be freed, and their number does not fall within --sample-for.
+
+    Their number is recorded as a metric. Raise Failure if INFO does not show it.
+    """
 
     def pending() -> int:
+        """Return how many keys wait to be freed now. Raise Failure if INFO does not say."""
         if (keys := check.server.info("memory").get("lazyfree_pending_objects")) is None:
             raise Failure("INFO does not show the backlog")
         return int(keys)

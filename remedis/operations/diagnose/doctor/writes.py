@@ -22,7 +22,11 @@ _REFUSALS = {
 
 
 def refusals(check: CheckContext) -> Iterator[Event]:
-    """Yield a finding for each reason why the server refuses writes or cannot save."""
+    """Yield a finding for each reason why the server refuses writes or cannot save.
+
+    It looks at the disk, maxmemory, min-replicas-to-write, the cluster's state and CLIENT PAUSE.
+    If none of them stops writes, it reports the refusals that clients have got while doctor looked.
+    """
     causes = [*_disk(check), *_memory(check), *_replicas(check), *_cluster(check), *_paused(check)]
     yield from causes
     if not any(cause.code == _CODE for cause in causes):
@@ -30,7 +34,11 @@ def refusals(check: CheckContext) -> Iterator[Event]:
 
 
 def _disk(check: CheckContext) -> Iterator[Finding]:
-    """Yield a finding if the last AOF write or snapshot failed, or the server answers MISCONF."""
+    """Yield a finding if the last AOF write or snapshot failed, or the server answers MISCONF.
+
+    It is critical, except for a failed snapshot that does not stop writes. If a failed snapshot does stop them, the
+    remedy turns stop-writes-on-bgsave-error off.
+    """
     server = check.server
     info = check.server.info("persistence")
     refusal = disk_refusal(server)
@@ -94,9 +102,10 @@ def _cluster(check: CheckContext) -> Iterator[Finding]:
 
 
 def _paused(check: CheckContext) -> Iterator[Finding]:
-    """Yield a finding if writes stay paused for more than 10 seconds.
+    """Yield a critical finding if INFO clients shows that a CLIENT PAUSE still has more than 10 seconds to run.
 
-    Only Valkey shows a pause. The pause of a failover is over in a moment.
+    INFO is read once, with no waiting. Only Valkey shows a pause there.
+    A shorter pause is ignored, since it may be that of a failover, which is over in a moment.
     """
     info = check.server.info("clients")
     if (left := int(info.get("paused_timeout_milliseconds", 0)) // 1000) > 10:

@@ -47,7 +47,10 @@ class Digest:
         self._lock = threading.Lock()
 
     def add(self, context: PlanContext, entries: Sequence[SlowlogEntry]) -> None:
-        """Count the entries in their groups, by command and family. Those of remedis itself share one group."""
+        """Count the entries in their groups, by command and family. Those of remedis itself share one group.
+
+        Each group keeps its total and its worst time, the remedy for its worst entry, and its hosts and clients.
+        """
         with self._lock:
             for entry in entries:
                 name = ("(batches)", None) if entry.is_remedis else (entry.command, entry.family)

@@ -137,6 +137,7 @@ class Slowlog(Operation[PassOn]):
         """Read the slowlog once, add its entries to the digest, and yield alarms and the step that ships and posts.
 
         `digested` says how far this run has read. Return that cursor, moved past the entries that were read.
+        It also yields the counts, and without --ndjson a warning if entries have left the slowlog unseen.
         """
         run_id = server.about.get("run_id", "")
         cursor = cursors.load(context.records, server, self._purpose)

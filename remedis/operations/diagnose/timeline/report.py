@@ -82,7 +82,10 @@ class FleetPast:
         return Sheet([Sentence(self._headline(), "heading"), table, *notes])
 
     def page(self, path: Path) -> HtmlFile:
-        """Return the HTML page with charts and events. It is not written yet."""
+        """Return the HTML page with the events, and charts of latency, memory, commands and evictions.
+
+        The charts show the hosts with the most events. The page is not written yet.
+        """
         shown, left_out = _abridged(self.rows, _MOST_ON_PAGE)
         # Lines for a hundred servers would hide each other, so those with the most events get one.
         hosts = sorted(self.pasts, key=lambda host: -len(self.pasts[host].events))[:_MOST_SERIES]

@@ -54,7 +54,10 @@ class Look:
 
     @classmethod
     def of(cls, host: str, profile: Profile, attribution: Attribution) -> "Look":
-        """Return what `top` shows of one server: its row of rates, and who has used its time."""
+        """Return what `top` shows of one server, from a profile and its attribution.
+
+        That is its row of rates, the sources of its load, each client's number of connections, and what these rest on.
+        """
         commands = sum(stats.calls for stats in profile.commands.values()) / profile.seconds
         hits = hit_rate(profile.start, profile.after.reading)
         row: list[Value] = [

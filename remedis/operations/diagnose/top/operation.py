@@ -117,7 +117,10 @@ class Top(Operation[TrackedWatch], _Window):
         yield board.sheet(self.seconds, self.top)
 
     def _watch(self, context: PlanContext) -> Generator[Step[TrackedWatch] | Event, None, Profile]:
-        """Watch the server for one period and return its profile. Where it has HOTKEYS, yield a step that uses it."""
+        """Watch the server for one period and return its profile. Where it has HOTKEYS, yield a step that uses it.
+
+        Raise the TransientError that the step has met, if any.
+        """
         tracked = TrackedWatch()
         if context.server.offers("hotkeys"):
             yield Step(tracked, idempotent=False)
