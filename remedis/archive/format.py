@@ -193,6 +193,7 @@ class Verifier:
     """Reads an archive from the start, and refuses one that is damaged."""
 
     def __init__(self, file: BinaryIO, path: Path) -> None:
+        """Start before the first line of `file`, with a checksum and a size of 0. `path` names it in errors."""
         self._file = file
         self._path = path
         self.version = VERSION
@@ -205,6 +206,7 @@ class Verifier:
         """Yield (offset, record) for each line, without the record's items. Raise Failure if the file is damaged.
 
         An incomplete last line, as a killed run leaves it, is ignored, and `finished` is then False.
+        `checksum`, `size` and `line_size` follow the lines, so that a writer can go on where they end.
         """
         self._check_signature()
         for number, line in enumerate(self._file, 1):

@@ -138,7 +138,11 @@ class ArchiveReader:
     """
 
     def __init__(self, file: BinaryIO, path: Path, index: sqlite3.Connection) -> None:
-        """Verify the whole file, and index what it holds. Raise Failure if it is damaged or is no archive."""
+        """Verify the whole file, and index what it holds. Raise Failure if it is damaged or is no archive.
+
+        The index goes into `index`, an empty SQLite database. Batches that stayed on the server are left out.
+        It also sets `sections`, `sources`, `identity` and `finished` from the file.
+        """
         self._file = file
         self._index = index
         self._lock = threading.RLock()
@@ -220,6 +224,7 @@ class ArchiveReader:
         """Yield one database's keys that are indexed as batches, in order of name. `pages` yields all the others.
 
         With `only`, just the batches that this run has saved are included.
+        Each key's batches are divided into its own, those of earlier keys with its name, and those of its groups.
         """
         for key, rows in groupby(self._select("*", sources, "AND db = ? ORDER BY key, n DESC", db), itemgetter(-1)):
             parts = [Part(*row[:-3]) for row in rows]
@@ -261,6 +266,7 @@ class ArchiveReader:
         """Add a batch to the index. It is in doubt until a later line settles it, unless its key was replaced.
 
         `offset` and `size` are those of its line in the file. `task` is the task that saved it.
+        A replaced key's batches are marked as incomplete until its last one comes, which settles them all.
         """
         empties = record.get("empties", False)
         key = to_bytes(record["key"])

@@ -81,6 +81,7 @@ class ArchiveWriter:
         """Append batches, and return their record numbers once they are synced to disk.
 
         `source` is the archive's name for their keyspace, and `about` has that keyspace's hosts and identity.
+        The batches are in doubt until `settle` is called for them, unless their key is being replaced.
         """
         with self._lock:
             numbers = list(range(self._last_number + 1, self._last_number + 1 + len(batches)))
@@ -186,6 +187,7 @@ class ArchiveWriter:
         """Write the records as checksummed lines at the end of the file, and return the offset of each.
 
         With `sync`, wait for the disk. Raise Failure if the write fails, or the file was moved or changed.
+        A failed write is cut off the file again. A successful one advances the writer's checksum and size.
         """
         lines = []
         offsets = []

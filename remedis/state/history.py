@@ -105,6 +105,7 @@ class RunHistory:
     """The history in one state folder. It writes the run of that `State`, and reads any. Threads may share it."""
 
     def __init__(self, state: State) -> None:
+        """Open nothing yet. The database in `state`'s folder is opened at the first use, and closed by `close`."""
         self._state = state
         self._resources = ExitStack()
         self._lock = threading.RLock()

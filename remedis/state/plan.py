@@ -107,6 +107,7 @@ class Plan:
         """Add one page of items to a section, for database `db`, and count them for the rule with the number `rule`.
 
         `shown` has the items as printable text, as `show_all` gives them.
+        The section's task is noted in `tasks_with_work`.
         """
         self._execute("INSERT INTO pages VALUES (?, ?, ?, ?)", section.number, db, rule, "\n".join(shown))
         section.counts[rule] += len(shown)

@@ -138,13 +138,17 @@ class _Reader:
     """Fills a plan from a file. Line endings and blank lines do not count, since editors and git change them."""
 
     def __init__(self, path: Path, plan: Plan) -> None:
+        """Prepare to fill `plan`, with no entries or items read yet. `path` names the file in errors."""
         self._path = path
         self._plan = plan
         self._entries: dict[str, Any] = {}  # the last of each kind
         self._items: list[str] = []
 
     def read(self, file: TextIO) -> PlanSource:
-        """Fill the plan, and return what was planned. Raise UsageError if the file is no plan, cut short or edited."""
+        """Fill the plan, and return what was planned. Raise UsageError if the file is no plan, cut short or edited.
+
+        The file's checksum becomes the plan's id.
+        """
         checksum = hashlib.sha256()
         stated = None
         for number, line in enumerate(iter(partial(file.readline, _LONGEST_LINE), ""), 1):
@@ -198,7 +202,11 @@ class _Reader:
             raise self._damaged(f"line {number:,} cannot be read") from None
 
     def _take_entry(self, name: str, value: Any) -> None:
-        """Apply one `name: value` line to the plan, and remember it for the lines that follow."""
+        """Apply one `name: value` line to the plan, and remember it for the lines that follow.
+
+        `made` sets the plan's time, and `keyspace` adds a section for the last `step`.
+        `goal` and `seen` fill that section. `items` gives the database and the rule of the items that follow.
+        """
         if name == "made":
             self._plan.made_at = datetime.fromisoformat(value["at"]).timestamp()
         elif name == "run":

@@ -27,6 +27,7 @@ class Footprint:
         """Return a server's sizes of data, process, fragmentation and scripts, from the fields of INFO memory."""
 
         def number(*names: str) -> int:
+            """Return the first of these fields that INFO has, as a number of at least 0. Return 0 if it has none."""
             return next((max(0, int(memory[name])) for name in names if name in memory), 0)
 
         return cls(

@@ -79,6 +79,7 @@ class Families:
     """Totals by pattern. The patterns grow more general as keys are added."""
 
     def __init__(self) -> None:
+        """Start with no families, and with no prefix that is known to be followed by an identifier."""
         self._families: dict[bytes, Family] = {}
         self._open_prefixes: set[tuple[bytes, ...]] = set()  # after these, any word is an identifier
 
@@ -89,6 +90,7 @@ class Families:
 
         `with_ttl` holds the indexes of the keys that have a TTL.
         `asked` holds the indexes of the keys whose TTL was looked up. None stands for all.
+        If there are too many families afterwards, similar ones are merged.
         """
         # Keys that differ only in digits are grouped in bulk, so the patterns above run once for each group.
         shapes = _shapes(keys)
@@ -130,7 +132,7 @@ class Families:
         return [names[shape] for shape in shapes]
 
     def largest(self) -> list[tuple[bytes, Family]]:
-        """Return each family with its pattern, the largest in bytes first."""
+        """Merge the families that look alike, and return each with its pattern, the largest in bytes first."""
         self._generalise()
         return sorted(self._families.items(), key=lambda item: (-item[1].size, item[0]))
 

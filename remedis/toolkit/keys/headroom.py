@@ -122,6 +122,7 @@ class Headroom:
     """Checks before each batch that it fits below maxmemory, on the servers that have one."""
 
     def __init__(self, keyspace: ReadOnlyKeyspace) -> None:
+        """Set up for this keyspace. No server is asked yet, so none is known to be without a maxmemory."""
         self._keyspace = keyspace
         self._unlimited: set[ReadOnlyServer] = set()
 

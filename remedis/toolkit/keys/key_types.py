@@ -38,6 +38,7 @@ def describe(where: Readable, batches: Batches, keys: Sequence[bytes], *, length
     """Return each key's type and, with `lengths`, its length.
 
     Reading the lengths resets the keys' idle times before Redis 7.2. Reading the types never does.
+    A key that is gone, or that changes its type between the two reads, has the type 'none'.
     """
     types = [(kind or b"none").decode() for kind in ask_each(where, batches, ("TYPE",), keys)]
     found: dict[bytes, Any] = {}

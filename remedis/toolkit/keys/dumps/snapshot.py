@@ -35,6 +35,7 @@ def announce(context: PlanContext, host: Host, server: ReadOnlyServer, into: Pat
 
     Raise Failure if a disk or the server's memory is too small,
     or if the dump would be left on the disk of a server without persistence.
+    Outside a check, a Pause of no length shows the same words. `check_backlog` may add a warning or refuse too.
     """
     yield from check_backlog(host.name, server)
     # A dump is nearly always smaller than the data in memory.

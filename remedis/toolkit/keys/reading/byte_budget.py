@@ -70,7 +70,10 @@ class ByteBudget:
         return max(_MIN_BATCH_BYTES, min(LARGEST_GENTLE_ELEMENT, memory.free // _COPIES_OF_AN_ELEMENT))
 
     def require_gentle(self, key: bytes, size: int) -> None:
-        """Raise ElementTooLarge if an element of this size would stall the server, or make it evict keys."""
+        """Raise ElementTooLarge if an element of this size would stall the server, or make it evict keys.
+
+        Before it refuses, it drops the cached readings of memory, and asks the server again.
+        """
         if size > self.for_element(key):
             self._memory.clear()  # what was removed since the last look has made room
             if size > self.for_element(key):

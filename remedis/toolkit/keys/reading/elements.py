@@ -49,6 +49,7 @@ class ElementReader:
     """Reads the elements of a collection, in batches that are bounded by time and by bytes."""
 
     def __init__(self, keyspace: ReadOnlyKeyspace, values: ValueReader, kind: CollectionType) -> None:
+        """Set up to read keys of the type `kind` through `values`, with a batch size that adapts to the server."""
         self._keyspace = keyspace
         self._values = values
         self._kind = kind

@@ -157,6 +157,8 @@ class ValueReader:
         """Read up to `count` items of a list or sorted set from index `first`, and return them from head to tail.
 
         From a negative index, the read goes towards the head.
+        The read stops at the budget of bytes. Raise ElementTooLarge if the first item is too big to read.
+        With `small`, the whole key is known to fit, so a plain LRANGE or ZRANGE reads them.
         """
         read_plainly = partial(self._plain_range, key, kind, first)
         if small or count <= 0:
@@ -184,6 +186,7 @@ class ValueReader:
         reply = server.ask_ahead("EVAL", scripts.RANGE, 1, key, *limits, command, first)
 
         def items() -> list[Any]:
+            """Return the items in the early request's reply, from head to tail, or [] if the server refused it."""
             try:
                 found = pairs(reply()[0]) if kind == "zset" else reply()[0]
             except CommandError:  # the ordinary read deals with that
@@ -253,7 +256,10 @@ class ValueReader:
         return list(values)
 
     def value_sizes(self, key: bytes, names: Sequence[bytes]) -> Reads[list[int] | None]:
-        """Return the size of each field's value, or None where HSTRLEN is not allowed."""
+        """Return the size of each field's value, or None where HSTRLEN is not allowed.
+
+        A refusal is remembered, so that HSTRLEN is not tried again.
+        """
         if self._field_sizes:
             try:
                 return (yield [("HSTRLEN", key, name) for name in names])
@@ -266,7 +272,7 @@ class ValueReader:
     def all_field_names(self, key: bytes, length: int) -> Reads[list[bytes] | None]:
         """Return a hash's field names by HKEYS, or None if its `length` is too great or HKEYS is not allowed.
 
-        This avoids HSCAN, which on an old server sends the values too.
+        This avoids HSCAN, which on an old server sends the values too. After a refusal, HKEYS is not tried again.
         """
         if self._field_names and length <= _FEW_FIELDS:
             try:
@@ -291,7 +297,7 @@ class ValueReader:
     def _fields_that_fit(self, key: bytes, names: Sequence[bytes]) -> int | None:
         """Return how many of the first fields fit in one batch, by their values' sizes. None if HSTRLEN is refused.
 
-        Raise ElementTooLarge if the first value is too big to read.
+        Raise ElementTooLarge if the first value is too big to read. After a refusal, HSTRLEN is not tried again.
         """
         if self._field_sizes:
             try:
@@ -321,7 +327,8 @@ class ValueReader:
     ) -> Reads[list[Any] | None]:
         """Run a script that reads up to `count` elements, at most `max_chunk` by one command, and return its reply.
 
-        Return None where scripts are not allowed.
+        Where scripts are not allowed, set `took_small_chunks` and return None.
+        A refusal of EVAL turns scripting off for the whole session.
         """
         if self._where.session.scripting:
             try:

@@ -32,6 +32,7 @@ def prepare_archive(run: Run, path: Path | None, *, for_replaced: bool = False) 
 
     This comes before any server is touched.
     `for_replaced` says that it is to hold overwritten keys, so an archive of format 1 is refused.
+    In a check, an archive without its end record sets `run.has_work`, since the run would write that record.
     """
     is_current = True
     if path and _takes_our_output(path):
@@ -131,6 +132,7 @@ class Archiver:
         """Save a whole key that is about to be overwritten, and return the numbers of its batches in the archive.
 
         `replaced_by` is the digest of the key's new value.
+        The key is read in batches, with progress after each. A string's pieces are joined into one batch.
         """
         stream, length = key.stream_state(), key.length()
         last = Batch(key.key, key.type, 0, [], key.expires_at or None, stream=stream, empties=True)

@@ -43,6 +43,10 @@ class BegunKeys:
     """One rule's half-removed keys in one database. Only --min-size and --idle make them worth a record."""
 
     def __init__(self, choice: KeyChoice, context: PlanContext, *, may_read_keys: bool) -> None:
+        """Set up for the rule with this `choice`. Its record is loaded at the first use, with --min-size or --idle.
+
+        Without `may_read_keys`, only the types of keys are asked for, and not their lengths or elements.
+        """
         self._choice = choice
         self._context = context
         self._keyspace = context.keyspace
@@ -162,7 +166,10 @@ class BegunKeys:
         return info.length is None or trace.before is None or trace.goal < info.length < trace.before
 
     def _trace_of(self, removal: KeyRemoval) -> _Trace:
-        """Return the key's recorded trace. Return a new one if it has none, has changed type or has outgrown it."""
+        """Return the record of what this half-removed key should look like: its type, lengths and sampled elements.
+
+        If the key has none, has changed type or has outgrown its first length, drop any old one and return a new one.
+        """
         trace = self._traces.get(removal.key)
         if trace and trace.type == removal.type and (trace.before is None or removal.before <= trace.before):
             return trace

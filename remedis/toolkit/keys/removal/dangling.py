@@ -39,6 +39,7 @@ class DanglingRemoval(ScanRemoval):
         """Return the next batch of members whose keys are gone, or None once the collection is empty.
 
         Where the slots allow it, the batch's guards check that those keys are still gone.
+        If the batch would empty the collection, its expiry is noted in `expires_at`, in case a member is put back.
         """
         batch = yield from super().next_batch(reader, most)
         if not (batch and batch.items):
@@ -55,6 +56,7 @@ class DanglingRemoval(ScanRemoval):
         """Put back the members whose keys have appeared meanwhile.
 
         The application may have made a key just now, and found its member still in place.
+        Those members no longer count as removed. If the server refuses them, give up with a critical finding.
         """
         exists = keyspace.each(("EXISTS",), self._keys_of(batch.items))
         if not (revived := list(compress(batch.items, exists))):

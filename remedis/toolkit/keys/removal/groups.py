@@ -97,13 +97,13 @@ class _PendingRemoval(KeyRemoval):
         return None if Presence(self.keyspace).holds(described) else batch.count
 
     def _current_group(self) -> Reads[ConsumerGroup | None]:
-        """Return the first of its groups that still exists, and drop those that have gone."""
+        """Return the first of `groups` that still exists, or None. Those that have gone are taken off that list."""
         found = {group.name: group for group in (yield from read_groups(self.key))}
         self.groups = [name for name in self.groups if name in found]
         return found[self.groups[0]] if self.groups else None
 
     def _next_group(self) -> RemovalBatch:
-        """Go on to the next group, and return an empty batch, which is the last if none is left."""
+        """Take the first group off `groups`, and return an empty batch, which is the last if no group is left."""
         del self.groups[0]
         return RemovalBatch(ConditionalWrite(self.key, (), ()), 0, self.length, last=not self.groups)
 
@@ -126,7 +126,10 @@ class OrphanRemoval(_PendingRemoval):
     """Acknowledges the pending entries whose message is gone. No id comes back, so this needs no guard."""
 
     def next_batch(self, reader: ValueReader, most: int) -> NextBatch:
-        """Return a batch that acknowledges pending entries without a message, or None after the last group."""
+        """Return a batch that acknowledges pending entries without a message, or None after the last group.
+
+        It looks at up to `most` pending entries from the cursor on. At a group's end, it goes on to the next group.
+        """
         if not (group := (yield from self._current_group())):
             return None
         if self.cursor == MAX_ID or not (pending := (yield from self._pending(group, most))):
@@ -152,6 +155,7 @@ class GroupRemoval(_PendingRemoval):
         """Return a batch that acknowledges a group's pending entries, destroys it, or skips it with a finding.
 
         A group is skipped if it is in use again, or has so many consumers that freeing them would stall the server.
+        The group is destroyed once it has no pending entries. Return None if no group is left.
         """
         if not (group := (yield from self._current_group())):
             return None
@@ -178,7 +182,7 @@ class GroupRemoval(_PendingRemoval):
         return RemovalBatch(write, 1, self.length, Batch(self.key, GROUP, 0, [], stream=description, empties=True))
 
     def after_write(self, keyspace: Keyspace, batch: RemovalBatch) -> None:
-        """Note a group as dropped once its last batch has destroyed it."""
+        """Move a group from `groups` to `dropped` if this batch has destroyed it. Set `done` if none is left."""
         if batch.count and not batch.items:
             self.dropped.append(self.groups.pop(0))
             self.done |= not self.groups

@@ -113,6 +113,7 @@ class EndRemoval(_OrderedRemoval):
         """Return a batch that removes up to `most` elements at one end, or None once only `keep` are left.
 
         A stream that is empty by then gets one more batch, which unlinks it.
+        `length` is read again unless it is recent and far above `keep`. Only a batch for an archive reads elements.
         """
         # A reply is half a round trip old when it comes. A batch that archives has guards, which allow for more.
         trips = self.keyspace.primary_of(self.key).link.round_trip * (3 if self.archiving else 0)
@@ -177,7 +178,11 @@ class EndRemoval(_OrderedRemoval):
         )
 
     def _read(self, reader: ValueReader, length: int, count: int) -> NextBatch:
-        """Read up to `count` elements at the key's end, and return the batch that archives and removes them."""
+        """Read up to `count` elements at the key's end, and return the batch that archives and removes them.
+
+        Its guards check that they are unchanged, and that `keep` elements remain. If none is there, it is empty.
+        For a list, the archive also notes the side, and whether the next elements repeat these.
+        """
         items, further = yield from self._read_with_beyond(reader, count)
         if not items:  # it has shrunk since the look at its length
             return self.batch(length, 0, [])
@@ -210,7 +215,10 @@ class ScoreRemoval(_OrderedRemoval):
     bound: float = 0.0
 
     def next_batch(self, reader: ValueReader, most: int) -> NextBatch:
-        """Return the next batch of the lowest members, or None once none is below the bound."""
+        """Return a batch that removes about `most` of the lowest members, or None once none is below the bound.
+
+        It updates `length` first. For an archive, the members are read. Otherwise they go unread, by score or by rank.
+        """
         self.length, below = yield [self.read_length, self._count_below]
         if not below:
             return None

@@ -108,7 +108,7 @@ class Presence:
                 yield from reversed(self.values.range(key, "list", -depth - count, count))
 
     def _group_holds(self, batch: Batch) -> bool:
-        """Return whether a consumer group still has a batch's pending entries.
+        """Return whether a consumer group still has a batch's pending entries, or for a batch of none, still exists.
 
         A batch goes whole, so its first pending entry speaks for all.
         """

@@ -82,7 +82,11 @@ class BatchRemover:
         return self._in_batches(removals, _pretend)
 
     def _in_batches(self, removals: Sequence[KeyRemoval], carry_out: Callable[[Planned], None]) -> Iterator[KeyRemoval]:
-        """Plan batches and pass each to `carry_out` until all are done. After each, yield its first removal."""
+        """Find the removals' next batches, and pass them to `carry_out` in groups, until every removal is done.
+
+        The sizes of the elements are estimated first, which ends a removal whose elements are too big.
+        After each group, yield its first removal, to show progress.
+        """
         self._estimate_element_sizes(
             [removal for removal in removals if not removal.done and not removal.element_weight]
         )
@@ -186,6 +190,7 @@ class BatchRemover:
         """Archive the batches if there is an archive, send them, and update each removal from the replies.
 
         A batch whose guards failed counts as a conflict. Over a slow link, further batches are sent without waiting.
+        Beforehand, the keys are recorded as half removed where the filters need that. Afterwards, `after_write` runs.
         """
         ahead = self._batches_ahead(planned)
         if self._filters:
@@ -283,7 +288,10 @@ class BatchRemover:
         return None
 
     def _resolve_unconfirmed(self, keyspace: Keyspace) -> None:
-        """Find out which batches without a reply were carried out, and count those in their removals."""
+        """Find out which batches without a reply were carried out, and count those in their removals.
+
+        Any archive is told which have gone. Then `after_write` runs for each written batch that has not had it yet.
+        """
         if self._archiver:
             outcomes = zip(self._unconfirmed, self._archiver.resolve_unconfirmed(), strict=False)
             removed = [batch.count if gone else None for (_, batch), gone in outcomes]

@@ -58,7 +58,10 @@ class ScanRemoval(KeyRemoval):
         return names
 
     def _next_names(self, reader: ValueReader, most: int) -> Reads[tuple[bytes, list[bytes]]]:
-        """Return the next cursor, and the names on the scan's next page that match the pattern."""
+        """Return the next cursor, and the names on the scan's next page that match the pattern.
+
+        For a hash with a few big values, HKEYS gives all names at once instead, and the cursor is 0.
+        """
         if self.type == "hash" and not self.small and self.element_weight > 1 and not self.cursor:
             names = yield from reader.all_field_names(self.key, self.length)
             if names is not None:

@@ -39,6 +39,8 @@ class StreamRemoval(KeyRemoval):
         """Return a batch that removes up to `most` of the oldest entries that may go, or None if there is none.
 
         If the whole key is to go, the last batch unlinks the emptied stream.
+        Otherwise it keeps `keep` entries, and those from `before_ms` on. It warns if a group holds the next one back.
+        Entries are read only for an archive, or where XTRIM cannot find the limit by itself. It updates `length`.
         """
         (length,) = yield [self.read_length]
         self.length = length
@@ -68,6 +70,7 @@ class StreamRemoval(KeyRemoval):
         """Return a batch that trims up to `count` entries by XTRIM without reading them, or None if they must be read.
 
         `length` is the stream's length. `needed` is the oldest entry that a consumer group still needs, if any.
+        With such an entry or with `before_ms`, only whole nodes go. After a try that removes nothing, it gives None.
         """
         key = self.key
         if needed is None and self.before_ms is None:

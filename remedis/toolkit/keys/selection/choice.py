@@ -63,6 +63,7 @@ class KeyFilters(Options):
         matches, excluded = compile_globs(self.match).fullmatch, compile_globs(self.exclude).fullmatch
 
         def keep(names: list[bytes]) -> list[bytes]:
+            """Return the names that match a pattern of --match, if there is any, and none of --exclude."""
             names = list(filter(matches, names)) if self.match else names
             return list(filterfalse(excluded, names)) if self.exclude else names
 

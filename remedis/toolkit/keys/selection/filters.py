@@ -90,9 +90,10 @@ class ServerFilters:
             self._idle.note_read(keys)
 
     def _passing(self, keys: list[bytes], *, untouched: bool) -> Selected:
-        """Return the keys that pass the filters, and those that cannot be judged.
+        """Return the keys that pass the filters, those that cannot be judged, and the number that are too small.
 
         Sizes and replicas are asked about only if the keys are `untouched`.
+        A key that is below --min-size only because a stopped run has half removed it still passes.
         If measuring would reset their idle times, none passes, and a critical finding is reported.
         """
         choice = self._choice

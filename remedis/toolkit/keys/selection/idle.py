@@ -66,6 +66,7 @@ class IdleCheck:
         """Return the keys that are idle on their primary and its replicas, and those of which that is not known.
 
         A finding is reported for each reason why it is not known. Without `ask_replicas`, only the primary is asked.
+        If any key is idle, a note is reported too, on the kinds of use that an idle time does not show.
         """
         by_primary: dict[ReadOnlyServer, list[bytes]] = defaultdict(list)
         for key in keys:
@@ -110,6 +111,7 @@ class IdleCheck:
         """Return the keys that OBJECT IDLETIME shows as idle on this server, where that can be trusted.
 
         Others that look idle are added to `unknown`, with a finding that says why, such as a fork or a shared integer.
+        A server that gives an impossible idle time is remembered, and is not trusted from then on.
         """
         if not keys:
             return []
@@ -164,7 +166,8 @@ class IdleCheck:
     def _obstacle(self, primary: ReadOnlyServer) -> Finding | None:
         """Return the finding that no key of this primary can be called idle, or None.
 
-        The first call for a primary connects to its replicas.
+        The causes are a replica that cannot be asked, an LFU policy, and a promotion that may be recent.
+        The first call for a primary connects to its replicas, and keeps those connections and the answer.
         """
         address = primary.endpoint.address
         if address not in self._obstacles:

@@ -60,6 +60,7 @@ class KeySelector:
         """Find the keys, and yield (rule number, step or event) for the work on them. 0 stands for no rule.
 
         A stopped run's scan is finished first. At the end come a check's table of keys, or a run's table of memory.
+        A rule over --max-keys gets a critical finding. If no name matched, a hint names the other databases with keys.
         """
         context = self._context
         yield from self._refusals()
@@ -146,7 +147,10 @@ class KeySelector:
                 yield rule.number, finding
 
     def _distribute(self, pages: list[Names], rules: list[ActiveRule], matcher: RuleMatcher) -> list[list[bytes]]:
-        """Return a list of names for each rule. A name goes to the first rule that matches it, or as the plan says."""
+        """Return a list of names for each rule. A name goes to the first rule that matches it, or as the plan says.
+
+        Outside a check, the plan's names for a rule over --max-keys are left out.
+        """
         waiting: list[list[bytes]] = [[] for _ in rules]
         matched_by_server = isinstance(self._source, ScannedNames) and [len(rule.choice.match) for rule in rules] == [1]
         all_match = len(rules) == 1 and (matched_by_server or type(self._source) is GivenNames)
@@ -267,7 +271,10 @@ class KeySelector:
             yield 0, Finding("other-databases", "info", self._context.host.name, message)
 
     def _memory(self) -> RuleEvents:
-        """Wait briefly for lazy freeing, and yield a table of each primary's memory before and after the work."""
+        """Wait briefly for lazy freeing, and yield a table of each primary's memory before and after the work.
+
+        Yield nothing if no memory was noted before the work, as in a check or a run without steps.
+        """
         if not self._memory_before:
             return
         deadline = time.monotonic() + _LAZY_FREE_WAIT

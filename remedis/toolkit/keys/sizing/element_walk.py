@@ -38,6 +38,7 @@ def measure_closely(
     """Return a big key's size, by ever larger samples of MEMORY USAGE and, if need be, by reading elements.
 
     `length` is its number of elements. `sampled` is an earlier, rough size in bytes.
+    Progress is yielded meanwhile. Without `may_read_keys`, the last sample stands and no element is read.
     """
     samples = SAMPLES[-1]
     size = sampled
@@ -69,6 +70,7 @@ def _walk(
     """Return a key's estimated size, from elements all over it. Stop reading once their mean is known well enough.
 
     `length` is its number of elements. `sampled` is its rough size in bytes, which stands if none is read.
+    Progress is yielded meanwhile. The result also has the size of the longest element that was seen.
     """
     model = Model(server.release.engine == "valkey", server.release.version)
     seen = largest = 0

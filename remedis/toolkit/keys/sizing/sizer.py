@@ -41,6 +41,7 @@ class KeySizer:
         """Return each key's size in bytes from a small MEMORY USAGE sample, or None for a missing key.
 
         It is exact for a collection so small that UNLINK frees it at once, and rough for a bigger one.
+        Where MEMORY USAGE is refused, the sizes are worked out from lengths and a few elements.
         """
         return self._usage(keys, FREED_AT_ONCE + 1)
 

@@ -89,6 +89,7 @@ class KeyBuilder:
     """Builds drafts in one keyspace."""
 
     def __init__(self, keyspace: Keyspace, budget: ByteBudget, headroom: Headroom) -> None:
+        """Set up to write drafts within `budget` and `headroom`, with a batch size of its own for each type."""
         self._keyspace = keyspace
         self._budget = budget
         self._headroom = headroom
@@ -139,6 +140,7 @@ class KeyBuilder:
         """Add items and any field TTLs to the draft in batches. After each, wait for the replicas and yield progress.
 
         Raise Failure if the server lacks the memory for a batch.
+        The draft's `length` and `has_field_ttls` follow what is written.
         """
         kind, name = draft.type, draft.name
         for some in self.split(source.key, kind, items):
@@ -158,7 +160,7 @@ class KeyBuilder:
     def _send(self, draft: Draft, writes: Sequence[Command]) -> list[Any]:
         """Write to a draft, renew its TTL, and return the replies.
 
-        The first write is a transaction, so that no draft lacks a TTL.
+        The first write is a transaction, so that no draft lacks a TTL. It sets `draft.exists`.
         Raise TransientError if someone else writes the draft's key during that transaction.
         """
         keyspace = self._keyspace
@@ -177,6 +179,7 @@ class KeyBuilder:
 
         No command makes an entry pending without its message, so a placeholder stands in for each that is gone.
         The placeholders are deleted at the end. What could not be rebuilt is noted in `draft.lost`.
+        `draft.groups` gets the digest of the groups as the server has them then.
         """
         keyspace = self._keyspace
         name = draft.name
@@ -200,6 +203,7 @@ class KeyBuilder:
         """Write a stream's entries to the draft, with a placeholder for each pending entry whose message is gone.
 
         Return the ids of the placeholders, and how many of them come before the first entry.
+        The real entries are added to the draft's digest, and progress is yielded.
         """
         pending = deque(sorted({entry[0] for group in state["groups"] for entry in group["pending"]}, key=id_order))
         while pending and id_order(pending[-1]) > id_order(state["last_id"]):  # delivered since the stream was read
@@ -216,7 +220,10 @@ class KeyBuilder:
         return placeholders, len(placeholders) if leading is None else leading
 
     def _restore(self, draft: Draft, source: WholeKey) -> None:
-        """Make the draft from an opaque payload, by RESTORE. Raise NotLoadable if the server refuses it."""
+        """Make the draft from an opaque payload, by RESTORE. Raise NotLoadable if the server refuses it.
+
+        It raises Failure if the payload is too large or memory is short. Afterwards the draft has its digest.
+        """
         for (payload,) in source.batches():
             self._budget.require_gentle(source.key, len(payload))
             self._headroom.require_for(draft.name, 4 * len(payload))

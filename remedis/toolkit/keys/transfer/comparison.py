@@ -92,7 +92,8 @@ class Comparison:
     def finish(self) -> Iterator[Event]:
         """Compare the differing keys up to three more times, and pass those that still differ to `report`.
 
-        A key that keeps changing on both sides gets a warning instead.
+        A Pause comes before each comparison. A key that keeps changing on both sides gets a warning and a count.
+        Afterwards all these keys are forgotten.
         """
         for delay in _LOOKS_AFTER:
             if keys := list(self._suspects):
@@ -116,6 +117,7 @@ class Comparison:
         """Keep as suspects only the parts of these keys that still differ, and note which side has changed.
 
         `found` holds the differences of the latest comparison. A key with no such part left is dropped.
+        But if a comparison was cut short or found the key missing, its new differences become the suspects instead.
         """
         for key in keys:
             now = found.get(key, {})

@@ -93,7 +93,7 @@ def differing(source: KeyPage, target: KeyPage, clocks: Clocks | None) -> list[i
 def compare_keys(source: WholeKey | None, target: WholeKey | None, clocks: Clocks | None, most: int = 1) -> Comparing:
     """Return the differences between two keys, by the part that differs. Stop reading after `most` differences.
 
-    None stands for a missing key. Without `clocks`, TTLs do not count.
+    None stands for a missing key. Without `clocks`, TTLs do not count. Progress is yielded while they are read.
     """
     if not (source and target):
         what = "only in the source" if source else "only in the target"
@@ -193,7 +193,10 @@ def _other_length(key: WholeKey, source: int, target: int) -> Difference:
 
 
 def _in_order(source: WholeKey, target: WholeKey) -> _Found:
-    """Yield the first difference between two lists, strings or payloads. What follows may only have shifted."""
+    """Compare two lists, strings or payloads from the start. Yield progress, and ("value", the first Difference).
+
+    There is at most one, since what follows it may only have shifted.
+    """
     sides = [filter(None, _runs(key)) for key in (source, target)]
     ours, theirs = (next(side, b"") for side in sides)
     head = 1 if source.type == "list" else 64  # no more than every first batch has, whose size varies from look to look

@@ -153,7 +153,10 @@ class ChangeFeed(Generic[T]):
         self._thread.join()
 
     def _read(self) -> None:
-        """Gather changes from the stream until the feed is closed. Keep any error in `fault`."""
+        """Gather changes from the stream until the feed is closed. Keep any error in `fault`.
+
+        The stream is closed at the end, and an error wakes whoever waits for changes.
+        """
         try:
             while not self._closing:
                 self._note(self._stream.read())
@@ -205,6 +208,7 @@ class StreamHealth:
         """Return whether the feed has received all that the primary had written a few seconds ago.
 
         Raise PlanAgain if the primary was demoted, or `has_moved()` is true.
+        At most once in each TICK, it asks the primary for its offset, and notes that for `behind_since`.
         """
         now = time.monotonic()
         if now - self._checked_at >= TICK:

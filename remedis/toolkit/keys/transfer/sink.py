@@ -101,7 +101,11 @@ class KeyspaceSink:
     def __init__(
         self, context: PlanContext, options: SinkOptions, clocks: Clocks | None = None, job: PlanContext | None = None
     ) -> None:
-        """Plan for the target in `context`. `job` is the source's context, if another, which has the approved plan."""
+        """Set up the reader, the writer of pages and the memory limits for the target in `context`.
+
+        `clocks` says how the source's times read on the target. By default they are the same.
+        `job` is the source's context, if that is another one. It has the approved plan.
+        """
         self._job = job or context  # which has the approved plan
         self.context = context
         self.options = options
@@ -203,9 +207,10 @@ class KeyspaceSink:
         return self._clocks.on_target(expires_at) if self.options.keep_ttls else 0
 
     def plan_page(self, page: KeyPage, claims: Claims) -> Planned:
-        """Yield the writes, conflicts and counts for a page of small keys.
+        """Compare a page of small keys with the target, and yield the writes, conflicts and counts.
 
-        Its expiries must be on the target's clock already, and its protected keys left out.
+        Absent keys get one write. Where keys may not be read, those that exist are yielded as Unread.
+        The page's expiries must be on the target's clock already, and its protected keys left out.
         """
         absent = dict(zip(page.keys, range(len(page)), strict=True))
         if not self.context.may_read_keys:
@@ -261,7 +266,10 @@ class KeyspaceSink:
         return page.pick(alive)
 
     def _plan_held(self, page: KeyPage, held: KeyPage, claims: Claims) -> Planned:
-        """Count the small keys that the target holds unchanged, and yield writes or a Conflict for the others."""
+        """Count the small keys that the target holds unchanged, and yield writes or a Conflict for the others.
+
+        `page` is the source's, and `held` is the target's. With --follow, the equal keys are recorded as ours.
+        """
         # Where remedis has written a key, its TTL is remedis's doing too.
         others = differing(page, held, self._all_ttls if claims.of(page.keys[:1]) else self.ttl_check)
         if len(others) < len(page):
@@ -291,7 +299,10 @@ class KeyspaceSink:
             yield Conflict(refused, is_removal=not new)
 
     def _plan_whole(self, source: WholeKey, claims: Claims) -> Planned:
-        """Yield the plan for one key: skip it if it has expired, write it if it is absent, and else compare it."""
+        """Yield the plan for one key: skip it if it has expired, write it if it is absent, and else compare it.
+
+        Where keys may not be read, one that exists is yielded as Unread.
+        """
         if 0 < source.expires_at <= self.keyspace.primary_of(source.key).now_ms():
             yield Tally(expired_keys=1)
         elif not self.reader.existing([source.key]):
@@ -316,7 +327,11 @@ class KeyspaceSink:
         return True
 
     def _plan_against(self, source: WholeKey, held: LiveKey | None, claims: Claims) -> Planned:
-        """Compare a key with the target's. Yield a count if they are equal, else a write, a Conflict or a finding."""
+        """Compare a key with the target's. Yield a count if they are equal, else a write, a Conflict or a finding.
+
+        It is a Conflict if --replace does not cover the target's key, and `claims` do not show it as remedis's own.
+        It is a critical finding if an element is too large to compare.
+        """
         key = source.key
         try:
             if held and (yield from self._is_present(source, held, claims)):
@@ -350,7 +365,10 @@ class AdaptedKey(WholeKey):
         return map(self.adapted, self._source.batches())
 
     def adapted(self, items: list[Any]) -> list[Any]:
-        """Return the items with any field TTLs put on the target's clock or dropped, and without expired fields."""
+        """Return the items with any field TTLs put on the target's clock or dropped, and without expired fields.
+
+        If the target has no TTLs for fields, it sets `lost_field_ttls`.
+        """
         if self.type != "hash" or max(map(len, items), default=0) < 3:
             return items
         sink = self._sink

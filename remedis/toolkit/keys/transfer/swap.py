@@ -85,6 +85,7 @@ class PageSwapper:
     """
 
     def __init__(self, keyspace: ReadOnlyKeyspace, budget: ByteBudget) -> None:
+        """Set up to write batches within `budget`. The script is used until a server refuses it."""
         self._session = keyspace.session
         self._budget = budget
         self._batches: dict[tuple[str, str], Batches] = {}
@@ -105,7 +106,10 @@ class PageSwapper:
             yield range(batch[0], batch[-1] + 1)
 
     def swap(self, keyspace: Keyspace, old: KeyPage | None, new: KeyPage | None) -> list[int]:
-        """Change each key from `old` to `new`. Return the indexes of those that did not match `old`, and so stay."""
+        """Change each key from `old` to `new`. Return the indexes of those that did not match `old`, and so stay.
+
+        It uses SET NX for some new strings, and else a script. After a refusal of that, it uses conditional writes.
+        """
         if new and not old and new.type == "string" and self._suits_plain_sets(keyspace, new):
             return _set_unless_there(keyspace, new)
         if self._may_run_script and self._session.scripting:
@@ -134,6 +138,7 @@ class PageSwapper:
         keys = (old or new or KeyPage("")).keys
 
         def send(groups: list[Any]) -> list[int]:
+            """Run one script for each group of indexes. Return the sorted indexes of the keys that did not match."""
             scripts = [_script(keyspace, old and old.pick(group), new and new.pick(group)) for group in groups]
             replies: list[list[int]] = []
             for start in range(0, len(scripts), _SCRIPTS_AT_ONCE):

@@ -104,6 +104,8 @@ class PageWrite(Write):
         """Write the keys in batches, wait for the replicas, and plan again for those that changed meanwhile.
 
         Yield the changes and the progress. Raise Failure if the target lacks the memory for a batch.
+        Keys that it overwrites are archived first, if there is an archive.
+        When it is run again after a lost reply, it finds out which keys were written, and goes on from there.
         """
         sink = self.sink
         keyspace = self._keyspace()
@@ -234,6 +236,7 @@ class KeyWrite(Write):
         """Build a draft and put it in the key's place. Try a few times if the source changes while it is read.
 
         Yield a finding if the key is not copied, and a warning for what the copy may lack.
+        What is left of the draft is removed in any case.
         """
         builder = self.sink.builder
         for _ in range(_TRIES):
@@ -284,6 +287,7 @@ class KeyWrite(Write):
         """Rename the draft to the key, or unlink the key if there is no draft. Return whether that was done.
 
         It archives what it replaces, and tries again if the key changes. A conflict or other obstacle yields a finding.
+        It yields the change and its count. A draft that has expired, or a key that keeps changing, gets a finding too.
         """
         sink = self.sink
         key = self._key
