@@ -16,7 +16,7 @@ def asset(name: str) -> Path:
 
 
 def render(template: str, /, **values: object) -> str:
-    """Render a bundled Jinja2 template in a sandbox. An undefined variable is an error."""
+    """Return the text of a bundled Jinja2 template, rendered in a sandbox. An undefined variable is an error."""
     from jinja2 import FileSystemLoader, StrictUndefined, select_autoescape
     from jinja2.sandbox import SandboxedEnvironment
 

@@ -160,8 +160,9 @@ class _Builder:
         return value
 
     def value(self, event: Any, depth: int, unsafe: bool = False) -> Any:
-        """Build the value that starts at this event. Raise UsageError for an unknown tag or alias, or at a limit.
+        """Build and return the value that starts at this event, and remember it if it has an anchor.
 
+        It reads the events of nested values too. Raise UsageError for an unknown tag or alias, or at a size limit.
         `unsafe` says that the value is inside an !unsafe tag, so its text is never rendered as a template.
         """
         kind = _kind(event)

@@ -16,6 +16,7 @@ def replacing(path: Path, mode: int = 0o666) -> Iterator[BinaryIO]:
     """Yield a temporary file, which is synced and atomically replaces `path` when the block ends without an error.
 
     If `path` is a device or a pipe, it is opened and written directly.
+    `mode`, less the umask, gives the new file's permissions. If `path` is a symbolic link, its target is replaced.
     """
     if path.exists() and not path.is_file():
         with path.open("wb") as device:
@@ -45,7 +46,10 @@ def sync_folder(path: Path) -> None:
 
 @contextmanager
 def replacing_text(path: Path, mode: int = 0o666) -> Iterator[TextIO]:
-    """Yield a UTF-8 file that takes the place of `path` once it is whole. Raise Failure for an OSError."""
+    """Yield a UTF-8 temporary file, which atomically replaces `path` when the block ends without an error.
+
+    Raise Failure for an OSError.
+    """
     try:
         with replacing(path, mode) as file:
             text = io.TextIOWrapper(file, encoding="utf-8", errors="backslashreplace", newline="")

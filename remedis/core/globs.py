@@ -51,7 +51,7 @@ def unambiguous_glob(pattern: bytes) -> bytes:
 
 
 def escape_glob(literal: bytes) -> bytes:
-    """Return a pattern that matches just this name."""
+    """Return a glob that matches only this name, with a backslash before each special character."""
     return re.sub(rb"[*?\[\]\\]", rb"\\\g<0>", literal)
 
 
@@ -72,7 +72,7 @@ def _one_byte(token: bytes) -> bytes:
 
 
 def compile_globs(patterns: Iterable[bytes]) -> re.Pattern[bytes]:
-    """Return one expression for any of the patterns. With none, it matches nothing."""
+    """Return one regular expression, for `fullmatch`, that stands for any of the globs. With none, nothing matches."""
     return re.compile(b"|".join(compile_glob(pattern).pattern for pattern in patterns) or b"(?!)", re.DOTALL)
 
 

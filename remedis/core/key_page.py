@@ -61,7 +61,7 @@ def words_per_item(kind: str) -> int:
 
 
 def as_items(kind: str, words: Sequence[bytes]) -> list[Any]:
-    """Return a flat reply as elements: pairs for a hash or a sorted set."""
+    """Return a flat reply as a list of elements: pairs if `kind` is a hash or a sorted set, and else single words."""
     if words_per_item(kind) == 1:
         return list(words)
     return list(map(list, zip(words[::2], words[1::2], strict=True)))

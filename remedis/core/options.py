@@ -56,7 +56,10 @@ class Options(BaseModel):
         return given
 
     def as_flags(self) -> dict[str, object]:
-        """Return the options that were set, as keyword arguments for `command_line`."""
+        """Return the options that were set, as keyword arguments for `command_line`.
+
+        A mapping becomes a list of NAME=VALUE texts. Passwords and tokens are hidden.
+        """
         flags: dict[str, object] = {}
         for name, value in self.as_given().items():
             flags[name] = [f"{key}={item}" for key, item in value.items()] if isinstance(value, dict) else value
@@ -64,7 +67,7 @@ class Options(BaseModel):
 
     @classmethod
     def _explain(cls, error: Mapping[str, Any]) -> BadOption:
-        """Return a pydantic error as a message that names the flag, and shows no password."""
+        """Return a BadOption for a pydantic error. Its message names the flag, and hides the passwords in URLs."""
         option = str(error["loc"][0]) if error["loc"] else None
         if option and error["type"] == "extra_forbidden":
             return BadOption(f"there is no option {option}.{did_you_mean(option, cls.model_fields)}", option)
@@ -161,7 +164,10 @@ def _filled(value: object) -> str:
 
 
 def _name(value: object) -> bytes:
-    """Return an option's value as the name of a key, with its escapes resolved."""
+    """Return an option's value as the bytes of a key name. Raise ValueError for an empty text.
+
+    Text in double quotes loses them, and its escapes are resolved. Bytes and Verbatim text are taken as they are.
+    """
     if isinstance(value, Verbatim):
         return value.encode()
     return value if isinstance(value, bytes) else parse_name(_filled(value))
@@ -200,7 +206,7 @@ def _number(value: object) -> float:
 
 
 def _duration(value: object) -> float:
-    """Return an option's value in seconds."""
+    """Return the seconds in a timedelta, or in a text such as 5m. Raise ValueError for anything else."""
     return value.total_seconds() if isinstance(value, timedelta) else parse_duration(as_written(value))
 
 

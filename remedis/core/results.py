@@ -88,7 +88,7 @@ class Result:
         return self.status in ("failed", "unreachable")
 
     def to_dict(self) -> dict[str, Any]:
-        """Return the result as --json shows it."""
+        """Return all its fields as a dict for --json, with each table as a list of rows under the table's name."""
         return {**asdict(self), "tables": _by_name(self.tables)}
 
 
@@ -149,12 +149,18 @@ class Report:
 
 
 def worst_of(results: Sequence[Result]) -> Result:
-    """Return the result with the worst status, or a skipped one if there is none."""
+    """Return the result with the worst status, or a skipped one if there is none.
+
+    From best to worst, the order is skipped, ok, changed, failed, unreachable.
+    """
     return max(results, key=lambda result: _STATUSES.index(result.status), default=Result("", "", "skipped"))
 
 
 def _counted_as(results: Sequence[Result]) -> list[str]:
-    """Return the recap columns, such as "ok" and "changed", that one step adds to, given its results on one host."""
+    """Return the recap columns, such as "ok" and "changed", that one step adds to, given its results on one host.
+
+    The worst result decides. A changed step also counts as "ok", and so does an ignored failure.
+    """
     worst = worst_of(results)
     changed = ["changed"] if any(result.status == "changed" for result in results) else []
     if worst.ignored:

@@ -9,7 +9,10 @@ _QUANTITY = re.compile(r"\s*([0-9]{1,20}(?:\.[0-9]{1,9})?)\s*([a-zA-Z]*)\s*")
 
 
 def parse_duration(text: str) -> float:
-    """Return the seconds in a duration such as 5m. A capital M is refused, since people write it for months."""
+    """Return the seconds in a duration such as 5m. Raise ValueError unless it is a number and a unit.
+
+    A capital M is refused, since people write it for months.
+    """
     match = _QUANTITY.fullmatch(text)
     if not match or match[2].lower() not in _SECONDS or match[2] == "M":
         raise ValueError(f"{text!r} is not a duration; write a number and a unit: 500ms, 5s, 30m, 2h or 7d")
@@ -17,7 +20,7 @@ def parse_duration(text: str) -> float:
 
 
 def parse_size(text: str) -> int:
-    """Return the bytes in a size. As in redis.conf, 1mb is 2^20 and 1m is 10^6."""
+    """Return the bytes in a size, or raise ValueError. As in redis.conf, 1mb is 2^20 and 1m is 10^6."""
     match = _QUANTITY.fullmatch(text)
     if not match or match[2].lower() not in _BYTES:
         raise ValueError(f"{text!r} is not a size; write it as in redis.conf: 4096, 512kb, 10mb or 1gb")

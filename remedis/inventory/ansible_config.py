@@ -69,6 +69,7 @@ class AnsibleConfig:
         """Return the path of the first ansible.cfg that can be read, or None.
 
         The order is $ANSIBLE_CONFIG, the working folder (unless anyone can write to it), the home folder, /etc/ansible.
+        An ansible.cfg that is skipped because anyone can write to its folder adds a warning.
         """
         candidates = [Path("~/.ansible.cfg").expanduser(), Path("/etc/ansible/ansible.cfg")]
         if (here := Path("ansible.cfg")).is_file():

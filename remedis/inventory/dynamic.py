@@ -31,7 +31,8 @@ def is_dynamic(path: Path, text: str) -> bool:
 def list_with_ansible(path: Path, texts: Collection[str], vault: Vault, *, has_secrets: bool) -> str:
     """Run `ansible-inventory --list`, and return its JSON. Raise UsageError if the program is missing or fails.
 
-    `texts` are the contents of the inventory's files.
+    The passwords of `vault` reach it through pipes. `texts` are the contents of the inventory's files: Ansible reads
+    group_vars and host_vars only if one of them mentions use_vars_plugins.
     `has_secrets` says that one of them was encrypted. An error then leaves out Ansible's message, which may quote it.
     """
     program = shutil.which("ansible-inventory") or shutil.which("ansible-inventory", path=Path(sys.executable).parent)

@@ -105,7 +105,7 @@ def _matches(
 
 
 def _has_succeeded(result: Mapping[str, Any]) -> bool:
-    """Return whether a registered result has not failed."""
+    """Return whether a step's registered result has not failed. A skipped step counts as a success."""
     return not result.get("failed")
 
 

@@ -29,9 +29,11 @@ class Fleet:
         playbook_dir: Path | None = None,
         passwords: Sequence[PasswordSource] = (),
     ) -> None:
-        """Make hosts of the URLs, or else read the inventory. Raise UsageError for two databases of one server.
+        """Make hosts of the URLs, or else read the inventory, with the defaults from ansible.cfg.
 
-        `playbook_dir` is searched for group_vars and host_vars too. `passwords` open the vaults.
+        This sets `names`, `groups`, `vault`, `warnings`, and `source`: the flags that give these hosts again.
+        `playbook_dir` is searched for group_vars and host_vars too. `passwords` open the vaults, as do those that
+        ansible.cfg names. Raise UsageError for a bad inventory, or for URLs that name two databases of one server.
         """
         self._hosts: dict[str, Host] = {}
         self.warnings: list[str] = []
@@ -73,7 +75,10 @@ class Fleet:
         return self._inventory.variables(name)
 
     def select(self, *patterns: str | None) -> list[Host]:
-        """Return the hosts that match every pattern."""
+        """Return the hosts that match every Ansible pattern, in the inventory's order. A pattern of None is ignored.
+
+        Raise UsageError for a malformed pattern, or a term that matches no host or group.
+        """
         matches = [set(select(pattern, self.names, self.groups)) for pattern in patterns if pattern is not None]
         return [self.host(name) for name in self.names if all(name in match for match in matches)]
 
@@ -122,7 +127,10 @@ class Fleet:
 
 
 def _inventory_paths(given: Path | None, config: AnsibleConfig) -> list[Path]:
-    """Return the given path, else $REMEDIS_INVENTORY, else ./inventory if it exists, else those of ansible.cfg."""
+    """Return the given path, else $REMEDIS_INVENTORY, else ./inventory if it exists, else those of ansible.cfg.
+
+    Add a warning to `config` if all of ./inventory is used although ansible.cfg names only a part of it.
+    """
     if named := given or os.environ.get("REMEDIS_INVENTORY"):
         return [Path(named).expanduser()]
     default = Path("inventory")

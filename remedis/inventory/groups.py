@@ -71,7 +71,10 @@ class Inventory:
 
     @cached_property
     def members(self) -> dict[str, list[str]]:
-        """Each group's hosts, with those of its children, in Ansible's order, so that `group[0]` is the same host."""
+        """Each group's hosts, with those of its children, in Ansible's order, so that `group[0]` is the same host.
+
+        Raise UsageError if groups are their own children, are nested too deeply, or have too many members.
+        """
         hosts = {name: list(group.hosts) for name, group in self.groups.items()}
         hosts["ungrouped"] = [host for host in (*hosts["ungrouped"], *self.hosts) if host not in self._direct_groups]
         children = {name: list(group.children) for name, group in self.groups.items()}
@@ -104,7 +107,11 @@ class Inventory:
         return sorted(found | {"all"}, key=self._ranks.__getitem__)
 
     def variables(self, host: str) -> Variables:
-        """Return the host's variables, merged in Ansible's order."""
+        """Return the host's variables, merged in Ansible's order, with facts such as `group_names` and `hostvars`.
+
+        Later ones win: ansible.cfg, the groups in the inventory, group_vars, the host in the inventory, host_vars.
+        Files are read at their first use, which may add warnings.
+        """
         groups = self.groups_of(host)
         encrypted: list[Path] = []
         defined = dict(self.defaults)
@@ -181,7 +188,11 @@ class Inventory:
         return merged
 
     def _find_vars(self, folder: Path, name: str) -> list[Path]:
-        """Return a host's or group's files of variables, and warn of similar names that Ansible ignores."""
+        """Return the files of variables for the host or group `name` in `folder`, a host_vars or a group_vars.
+
+        The first of name, name.yml, name.yaml and name.json is used, and a folder gives the files under it.
+        Add warnings for similar names that Ansible ignores.
+        """
         if folder not in self._listings:
             self._listings[folder] = {}
             if folder.is_dir():
@@ -208,7 +219,7 @@ def _loosely(name: str) -> str:
 
 
 def entries(folder: Path) -> list[Path]:
-    """Return what a folder holds, in the order of the names."""
+    """Return the paths in a folder, sorted by name. Raise UsageError if it cannot be read."""
     try:
         return sorted(folder.iterdir())
     except OSError as error:
@@ -216,7 +227,10 @@ def entries(folder: Path) -> list[Path]:
 
 
 def _vars_files(path: Path, warnings: list[str]) -> Iterator[Path]:
-    """Yield the file itself, or the files of variables under a folder. Warn of those with a mistyped ending."""
+    """Yield the file itself, or the files of variables under a folder. Warn of those with a mistyped ending.
+
+    Hidden files and backups that end in ~ are skipped.
+    """
     if not path.is_dir():
         yield path
         return

@@ -79,7 +79,10 @@ class Host:
         return next(filter(None, (self.get(name, as_written) for name in names)), None)
 
     def variable_warnings(self) -> Iterator[str]:
-        """Yield a warning for each variable that remedis ignores but seems meant to read, such as a misspelt one."""
+        """Yield a warning for each variable that remedis ignores but seems meant to read, such as a misspelt one.
+
+        redis_instances and a redis_db other than 0 get a warning too.
+        """
         if "redis_instances" in self.variables and not self.variables.defined.keys() & {"redis_port", "redis_socket"}:
             yield (
                 f"{self.variables.place('redis_instances')}: remedis does not read redis_instances, and so sees only "
@@ -103,7 +106,11 @@ class Host:
 
     @cached_property
     def location(self) -> str:
-        """The name or address of the server's machine, for telling whether two servers would fail together."""
+        """The name or address of the server's machine, for telling whether two servers would fail together.
+
+        It is ansible_host if the inventory sets that, and otherwise the address that remedis connects to.
+        For a loopback address or a Unix socket behind a tunnel, it is the SSH host.
+        """
         named = self.text("ansible_host", "ansible_ssh_host") if self.listed else None
         is_behind_a_tunnel = self.endpoint.tunnel and (self.endpoint.socket or is_loopback(self.endpoint.host))
         return named or (self.machine if is_behind_a_tunnel else self.endpoint.host)
@@ -115,12 +122,15 @@ class Host:
 
     @cached_property
     def protected(self) -> tuple[bytes, ...]:
-        """The patterns of the keys that no task may change."""
+        """The globs in redis_protect, for the keys that no task may change. An invalid value raises UsageError."""
         return self.get("redis_protect", _patterns) or ()
 
     @cached_property
     def endpoint(self) -> Endpoint:
-        """The server's address and login, from its variables or $REDISCLI_AUTH. Bad variables raise UsageError."""
+        """The server's address, login, TLS files and SSH tunnel, from its variables. Bad ones raise UsageError.
+
+        The password defaults to $REDISCLI_AUTH. Passwords go to `remember_password`, to be hidden from output.
+        """
         tunnel = self.get("redis_tunnel", to_bool)
         address = self.text("redis_host") or self.machine
         tls = None
@@ -174,6 +184,8 @@ class Host:
         """Return an unlisted host for the server at this address, with this host's credentials and TLS settings.
 
         Its name is `name`, or else address:port. Settings of this one server, such as its config file, are not copied.
+        Its SSH host becomes `address` if that is another machine. But where this host uses a tunnel or a local
+        connection, a peer on another machine gets no file access.
         """
         changed: dict[str, Any] = {"redis_host": Unsafe(address), "redis_port": port}
         changed |= dict.fromkeys(["redis_socket", "redis_sentinel_master", "redis_weight"])
@@ -258,7 +270,10 @@ def _patterns(value: object) -> tuple[bytes, ...]:
 
 
 def _ssh_options(value: object) -> tuple[tuple[str, str], ...]:
-    """Return the options in a line of ssh's arguments as (ssh_config name, value) pairs, such as ("port", "22")."""
+    """Return the options in a line of ssh's arguments as (ssh_config name, value) pairs, such as ("port", "22").
+
+    Only -o, -J, -F, -i, -l and -p are read.
+    """
     options = []
     words = iter(shlex.split(as_written(value)))
     for word in words:

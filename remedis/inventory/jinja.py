@@ -51,6 +51,10 @@ def _meter(node: Any) -> Any:
     """
 
     def visit(child: Any, repeated: bool) -> Any:
+        """Rewrite a child node, and return it wrapped in the filter `metered` if its work must be counted.
+
+        That is so for a filter, a call or an operator, and with `repeated`: for a loop's items or an output.
+        """
         if not isinstance(child, nodes.Node):
             return child
         child = _meter(child)
@@ -68,7 +72,7 @@ def _meter(node: Any) -> Any:
 
 
 def referenced_names(source: str) -> set[str]:
-    """Return the names of the variables that a template uses."""
+    """Return the names of the variables that a template uses. Raise ValueError for a syntax error."""
     try:
         return meta.find_undeclared_variables(_meter(_environment().parse(source)))
     except TemplateSyntaxError as error:
@@ -117,7 +121,10 @@ class LazyContext(Context):
     """A context that looks a variable up only when a template asks for it."""
 
     def resolve_or_missing(self, key: str) -> Any:
-        """Return a variable's value, which is rendered only now that it is used."""
+        """Return a variable's value, which is rendered only now that it is used.
+
+        A name that the template has set itself, or that the host lacks, is looked up in Jinja2's usual way.
+        """
         variables = self.parent[SCOPE]
         if key in variables and key not in self.vars:
             return variables[key]
@@ -138,6 +145,7 @@ def _lookup(context: Context, plugin: str, term: str, default: str | None = None
 
     `term` is the variable's name or the file's path. A variable that is unset or empty gives `default`, and without
     that is undefined. Raise ValueError for any other plug-in.
+    While secrets are masked, an encrypted file or a variable whose name suggests a password gives stars.
     """
     match plugin.removeprefix("ansible.builtin."):
         case "env" if is_masked(term):
@@ -164,7 +172,10 @@ def now(utc: bool = False, fmt: str | None = None, *, at: float | None = None) -
 
 @functools.cache
 def _environment() -> Environment:
-    """Return the sandboxed Jinja2 environment, with Ansible's filters and tests."""
+    """Return the shared, sandboxed Jinja2 environment, which the first call builds.
+
+    It has Ansible's filters and tests, `lookup` and `now`, and limits on the work that a template may cause.
+    """
     environment = AnsibleEnvironment(undefined=ChainedUndefined, trim_blocks=True, optimized=False)
     environment.context_class = LazyContext
     environment.binop_table.update({"*": multiply, "**": power})

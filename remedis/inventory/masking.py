@@ -11,7 +11,7 @@ _masking: ContextVar[bool] = ContextVar("masking", default=False)
 
 @contextmanager
 def secrets_masked() -> Iterator[None]:
-    """Give templates stars in place of each secret, so that nothing made from one can show it."""
+    """Within the block, give templates stars in place of each secret, so that nothing made from one can show it."""
     outer = _masking.set(True)
     try:
         yield

@@ -36,7 +36,11 @@ _HOST_NAME = re.compile(r"[\w.@/+%-]+|[0-9a-fA-F]*:[0-9a-fA-F]*:[\w:.%]*")
 
 
 def load_inventory(paths: Sequence[Path], vault: Vault) -> Inventory:
-    """Read files, folders and dynamic sources into one inventory. Raise UsageError for a missing path or no hosts."""
+    """Read files, folders and dynamic sources into one inventory. Raise UsageError for a missing path or no hosts.
+
+    Encrypted files are opened with `vault`, and their values are marked as secrets.
+    A path that holds a script or a plug-in is read by running `ansible-inventory`.
+    """
     inventory = Inventory([path if path.is_dir() else path.parent for path in paths], vault)
     for path in paths:
         if not path.exists():
@@ -109,7 +113,7 @@ def _mark_secrets(decrypted: Mapping[Path, str], inventory: Inventory) -> None:
 
 
 def _read(text: str, path: Path, inventory: Inventory) -> None:
-    """Read one file into the inventory, in the format that its name or its first line shows."""
+    """Add one file's text to the inventory, as JSON, YAML or INI, by what its name or its first line shows."""
     lines = (line[0].strip() for line in re.finditer(r".+", text))
     first = next((line for line in lines if line and line[0] not in "#;"), "")
     braced = first.startswith("{") and path.suffix.lower() not in (".yml", ".yaml")
@@ -125,6 +129,7 @@ class _IniReader:
     """A reader that adds one INI file to an inventory, a line at a time."""
 
     def __init__(self, inventory: Inventory) -> None:
+        """Start in the section [ungrouped]. The groups that the inventory has already count as declared."""
         self._inventory = inventory
         self._group = "ungrouped"
         self._kind = "hosts"
@@ -154,7 +159,11 @@ class _IniReader:
                 raise UsageError(f"{place}: there is no group {name}.{did_you_mean(name, self._declared)}")
 
     def _section(self, group: str, kind: str, place: str) -> None:
-        """Begin a [group], [group:vars] or [group:children] section. All but :vars declare the group."""
+        """Make a [group], [group:vars] or [group:children] section the current one, and create the group if it is new.
+
+        All but :vars declare the group, and link it to the parents that have named it so far.
+        Raise UsageError for any other kind of section.
+        """
         if kind not in ("hosts", "vars", "children"):
             raise UsageError(f"{place}: a section is [group], [group:vars] or [group:children]")
         self._group = group
@@ -168,7 +177,10 @@ class _IniReader:
             self._inventory.add_child(group, parent)
 
     def _child(self, line: str, place: str) -> None:
-        """Add the group on a line of [group:children] as a child. One that is not declared yet is added when it is."""
+        """Add the group on a line of [group:children] as a child. One that is not declared yet is added when it is.
+
+        Raise UsageError if the line sets a variable.
+        """
         child = line.partition("#")[0].strip()
         if "=" in child:
             raise UsageError(f"{place}: expected a group's name; variables go under [{self._group}:vars]")
@@ -226,7 +238,10 @@ def _assignments(words: list[str], place: str) -> dict[str, Definition]:
 
 
 def _literal(text: str) -> Any:
-    """Return an INI value as a Python literal where it is one, as Ansible does."""
+    """Return an INI value as a Python literal where it is one, as Ansible does, and otherwise as the text itself.
+
+    A number remembers how it was written, and a tuple becomes a list.
+    """
     try:
         with warnings.catch_warnings(action="ignore"):
             value = ast.literal_eval(text)
@@ -243,7 +258,10 @@ def _literal(text: str) -> Any:
 
 
 def _read_json(text: str, path: Path, inventory: Inventory) -> None:
-    """Add the groups and hosts of a JSON inventory, such as the output of `ansible-inventory --list`."""
+    """Add the groups and hosts of a JSON inventory, such as the output of `ansible-inventory --list`.
+
+    The variables under `_meta.hostvars` are added too. Raise UsageError for invalid JSON.
+    """
 
     def restore(pairs: list[tuple[str, Any]]) -> Any:
         """Return a JSON object as a Map, or as the vaulted or unsafe value that it encodes. Warn of repeated keys."""
@@ -274,7 +292,10 @@ def _read_json(text: str, path: Path, inventory: Inventory) -> None:
 
 
 def _read_groups(groups: Any, place: str, inventory: Inventory, parent: str | None = None) -> None:
-    """Add the groups of a YAML or JSON mapping to the inventory, with their hosts, variables and children."""
+    """Add the groups of a YAML or JSON mapping to the inventory, with their hosts, variables and children.
+
+    With `parent`, they become children of that group. Raise UsageError for a group with any other key.
+    """
     groups = _mapping(groups, place, "groups", names=parent is not None)
     for name, body in groups.items():
         here = groups.place(name)
@@ -311,7 +332,10 @@ def _mapping(value: Any, place: str, what: str, *, names: bool = False) -> Map:
 
 
 def _add_hosts(pattern: str, group: str, variables: Mapping[str, Definition], place: str, inventory: Inventory) -> None:
-    """Add each host that a pattern such as db[01:09]:2222 (an SSH port) stands for. Refuse a bad name."""
+    """Add each host that a pattern such as db[01:09]:2222 stands for to `group`, with these variables.
+
+    A port at its end becomes ansible_port, unless `variables` has that. Raise UsageError for a bad name.
+    """
     if len(pattern) > MAX_NAME:
         raise UsageError(f"{place}: a host's name is longer than the limit of {MAX_NAME} characters")
     if with_port := _WITH_PORT.fullmatch(pattern):
@@ -325,7 +349,10 @@ def _add_hosts(pattern: str, group: str, variables: Mapping[str, Definition], pl
 
 
 def _expand(pattern: str, place: str) -> Iterator[str]:
-    """Yield the host names that a pattern with ranges stands for, such as db[01:09]."""
+    """Yield the host names that a pattern with ranges stands for, such as db[01:09].
+
+    Raise UsageError for an invalid range, or for more than MAX_HOSTS names.
+    """
     pieces = _RANGE.split(pattern)
     choices = [[pieces[0]]]
     for index in range(1, len(pieces), 4):

@@ -67,7 +67,10 @@ def power(base: Any, exponent: Any) -> Any:
 
 
 def as_plain_value(value: Any) -> Any:
-    """Return the value fully rendered, as plain lists and dicts. Raise UsageError if a part of it is undefined."""
+    """Return the value fully rendered, as plain lists and dicts. Raise UsageError if a part of it is undefined.
+
+    Each part counts against the template's limit on work, so this may raise TooCostly.
+    """
     spend(1 + _size(value) if isinstance(value, str) else 1)
     if isinstance(value, Mapping):
         return {key: as_plain_value(item) for key, item in value.items()}

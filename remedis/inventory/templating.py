@@ -123,11 +123,14 @@ class Variables(Mapping[str, Any]):
         return self.defined[name].place
 
     def resolve(self, name: str) -> Any:
-        """Return the variable's value, rendered all the way down, or None if it is not set."""
+        """Return a variable's value with all its templates rendered, or None if it is not set or is only a fact."""
         return self.render(*self.defined[name], name) if name in self.defined else None
 
     def render(self, value: Any, place: str, name: str = "this value") -> Any:
-        """Return a value with all its templates rendered. `place` and `name` are for the message of an error."""
+        """Return a value with all its templates rendered. `place` and `name` are for the message of an error.
+
+        Raise UsageError if a template is invalid, refers to itself, or passes the limit on work.
+        """
         outer = work_left.set(MAX_WORK)
         try:
             return as_plain_value(self._lazily(value, place, name))
@@ -139,9 +142,10 @@ class Variables(Mapping[str, Any]):
             work_left.reset(outer)
 
     def _lazily(self, value: Any, place: str, name: str) -> Any:
-        """Render a value. The values of a mapping are rendered only when they are read.
+        """Return a value with its templates rendered. The values of a mapping are rendered only when they are read.
 
-        A secret is decrypted, or hidden while masking is on. Raise ValueNotKnown for a MaybeDefined value.
+        A vaulted value is decrypted. Plain text whose `name` suggests a password is registered, so that output hides
+        it. While secrets are masked, both give stars. Raise ValueNotKnown for a MaybeDefined value.
         """
         if isinstance(value, MaybeDefined):
             raise ValueNotKnown
@@ -163,7 +167,10 @@ class Variables(Mapping[str, Any]):
         return self._evaluate(value, place, name)
 
     def _reveal(self, value: Vaulted | Secret, what: str) -> Any:
-        """Return a secret's plain value, and remember it so that no output shows it. `what` names it in an error."""
+        """Return a secret's plain value, and remember it so that no output shows it. `what` names it in an error.
+
+        A number of up to five digits, such as a port, is not hidden.
+        """
         plain = self.vault.open(value.text, what) if isinstance(value, Vaulted) else value.value
         if isinstance(plain, str) or len(str(plain)) > _LONGEST_PORT:
             remember_secret(str(plain))

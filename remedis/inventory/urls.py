@@ -21,7 +21,10 @@ _MALFORMED = (
 
 
 def host_from_url(url: str) -> Host:
-    """Return the host that a redis://, rediss://, valkey(s):// or unix:// URL names, or raise UsageError."""
+    """Return the host that a redis://, rediss://, valkey(s):// or unix:// URL names, or raise UsageError.
+
+    Its name is the server's address. The URL's login and TLS files become its redis_* variables.
+    """
     from redis.connection import parse_url
 
     scheme, separator, rest = url.partition("://")

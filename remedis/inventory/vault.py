@@ -122,7 +122,7 @@ def _is_script(path: Path) -> bool:
 
 @cache
 def _ask(label: str) -> str:
-    """Prompt for a vault password, once for each label. Raise UsageError if there is no terminal."""
+    """Prompt for a vault password and return it, once for each label. Raise UsageError if there is no terminal."""
     if not (sys.stdin and sys.stdin.isatty()):
         raise UsageError("there is no terminal to ask for the vault password in; use --vault-password-file")
     try:
@@ -132,7 +132,10 @@ def _ask(label: str) -> str:
 
 
 def _run_script(path: Path, label: str) -> str:
-    """Return what a password script prints. One named *-client gets --vault-id. Raise UsageError if it fails."""
+    """Run a password script, and return what it prints. Raise UsageError if it fails or takes too long.
+
+    As in Ansible, a script named *-client is given `--vault-id label`.
+    """
     arguments = ["--vault-id", label] if path.stem.endswith("-client") else []
     try:
         done = subprocess.run([path, *arguments], stdout=subprocess.PIPE, timeout=_SCRIPT_TIMEOUT, check=False)

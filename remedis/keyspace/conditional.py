@@ -58,6 +58,8 @@ def run_conditionally(keyspace: Keyspace, changes: Sequence[ConditionalWrite]) -
     """Make each change whose guards hold, and return for each its writes' replies, or None if it was not made.
 
     A change is also not made if its key is written during a WATCH, or now has another type.
+    It uses a script, a plain pipeline for changes without guards, and WATCH and MULTI for big values or where scripts
+    are forbidden. So the changes need not run in the order given.
     """
     outcomes: dict[int, Replies] = {}
     light = {index: change for index, change in enumerate(changes) if not change.compares_big_values}
@@ -93,7 +95,8 @@ def per_slot(keyspace: Keyspace, count: int, send: Callable[[list[range]], T]) -
     """Call `send` with the indexes of `count` keys, in groups that may share a command, and return its result.
 
     One server gets one group of all keys. A cluster or a sharded endpoint gets a group for each key.
-    A sharded endpoint is found out by its CROSSSLOT error. Nothing has run then, so `send` is called again.
+    A CROSSSLOT error reveals a sharded endpoint, and sets `session.sharded`. Nothing has run then, so `send` is called
+    again.
     """
     session = keyspace.session
     if not (keyspace.is_cluster or session.sharded):

@@ -166,7 +166,11 @@ class KeyspaceIdentity:
         return bool(self._compare(earlier) and (self.node_ids or same_primary or self.sentinels & earlier.sentinels))
 
     def _compare(self, recorded: "KeyspaceIdentity") -> Match:
-        """Return how well a recorded identity matches this one by ids and addresses, without asking any server."""
+        """Return how well a recorded identity matches this one by ids and addresses, without asking any server.
+
+        SAME needs a shared node id, run id or replication id. ADDRESS needs a shared Sentinel or primary's address.
+        A detached copy, or another server that had this address, gives NONE.
+        """
         if self.node_ids and recorded.node_ids:
             return Match.SAME if self.node_ids & recorded.node_ids else Match.NONE
         if recorded.node_ids or (self.node_ids and recorded.seen_at):
@@ -202,18 +206,18 @@ class KeyspaceIdentity:
         return not shares_a_member and self.running_since < recorded.seen_at
 
     def _was_another_server(self, recorded: "KeyspaceIdentity") -> bool:
-        """Return whether the record is of another server that had this address.
+        """Return whether the record has our primaries' addresses, but was made after our primary had started.
 
-        A process that was already running when another was seen at its address is no restart of that one.
+        The caller has ruled out a shared run id. So the record is of another server, and ours is no restart of it.
         """
         if not (self.run_ids and recorded.run_ids and self.primaries.keys() == recorded.primaries.keys()):
             return False
         return 0 < self.running_since < recorded.seen_at
 
     def _spelled(self, addresses: Iterable[str]) -> set[str]:
-        """Return the addresses as this identity would have stored them, so that they can be compared with its own.
+        """Return the addresses as a set, without their ` via …` part if this identity is from the first release.
 
-        An identity from the first release lacks the ` via …` part, which describes an SSH route.
+        That part describes an SSH route. The first release did not store it, so a comparison must leave it out.
         """
         return {address if self.seen_at else address.partition(_VIA)[0] for address in addresses}
 
@@ -274,6 +278,7 @@ def _address(endpoint: Endpoint) -> str:
     """Return the address that stands for an endpoint in an identity.
 
     Behind a tunnel the address is often 127.0.0.1, so the SSH host, port and jump host are part of it.
+    The result is `host:port`, or behind a tunnel something like `ssh-host/127.0.0.1:6379 via 2222 bastion`.
     """
     if not endpoint.tunnel:
         return endpoint.address

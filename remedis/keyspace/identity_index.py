@@ -54,6 +54,6 @@ def claim_record_id(
 
 
 def _store(database: sqlite3.Connection, record_id: str, identity: KeyspaceIdentity) -> None:
-    """Save the identity of the keyspace that a record belongs to."""
+    """Write an identity to the `identities` table under `record_id`, in place of any earlier one."""
     stored = json.dumps(identity.to_json(), ensure_ascii=False)
     database.execute("REPLACE INTO identities VALUES (?, ?)", (record_id, stored))

@@ -65,7 +65,7 @@ class ReadOnlyKeyspace:
         return all(primary.offers(command) for primary in self.primaries)
 
     def allows_scripts(self) -> bool:
-        """Return whether EVAL is allowed. The first call tries a script that does nothing."""
+        """Return whether EVAL is allowed. The first call tries a script, and notes a refusal in the session."""
         if not self.router.scripts_tried:
             self.session.scripting &= self.primaries[0].attempt("EVAL", ReadOnlyScript(b"return 1"), 0) is not None
             self.router.scripts_tried = True
@@ -74,8 +74,8 @@ class ReadOnlyKeyspace:
     def keeps_slots_apart(self, keys: Sequence[bytes]) -> bool:
         """Return whether all keys of a script or a transaction must be in one slot here, as in a cluster.
 
-        A sharded endpoint poses as one server. So it is tested once, by a harmless command on two of `keys`
-        that are in different slots.
+        A sharded endpoint poses as one server. So it is tested once, by a harmless command on two of `keys` that are in
+        different slots, and the answer is kept in `session.sharded`. Without two such keys, the test is put off.
         """
         if self.is_cluster or self.session.sharded:
             return True
@@ -135,6 +135,7 @@ class ReadOnlyKeyspace:
         """Yield the keys that match a glob, a page for each SCAN, on one primary after another. A key may come twice.
 
         `limit` is the highest COUNT to use. To resume a scan, pass the `position` of an earlier page.
+        Each page also has the progress so far. After a SWAPDB, a primary's scan starts again.
         """
         self.router.scans += 1
         sizes = [int(primary.call("DBSIZE")) for primary in self.primaries]

@@ -47,6 +47,7 @@ class Lock:
     """One task's lock on all primaries of a keyspace."""
 
     def __init__(self, name: str) -> None:
+        """Prepare the lock `name`, with a random token that tells this run from others. `acquire` takes it."""
         self._name = name
         self._channel = f"remedis:lock:{name}"
         self._token = os.urandom(8).hex()
@@ -61,6 +62,7 @@ class Lock:
         """Take the lock on every primary, releasing any earlier hold. Raise LockTaken if another run has it.
 
         Return None on success. If the server forbids the commands that it needs, hold no lock and return a warning.
+        It tries six times, with short random pauses, and kills the connection of a run whose lock has lapsed.
         """
         for _ in range(_TRIES):
             self.release()
@@ -90,6 +92,7 @@ class Lock:
         """Return whether the lock still holds: it has not lapsed, and no server has lost its connection.
 
         It is also True if no lock was taken, as where the server forbids it.
+        At most once a second, it also asks the servers whether they still count our subscription.
         """
         if not all(lease.is_open() for lease in self._leases.values()):
             return False
@@ -271,7 +274,10 @@ class _Lease:
             raise kind(f"this run was silent for too long, and has lost {self._channels[0]}; run it again")
 
     def _keep_renewing(self) -> None:
-        """Renew the lease at intervals, until it is closed, has lapsed, or a renewal fails."""
+        """Renew the lease at intervals, until it is closed, has lapsed, or a renewal fails.
+
+        A failure is noted in `_lost_at`, after which `is_open` is False.
+        """
         while not self._closed.wait(LAPSES_AFTER * _RENEW_AFTER) and not self._has_lapsed():
             with self._in_use:
                 try:
@@ -284,7 +290,10 @@ class _Lease:
                     return
 
     def _renew(self) -> None:
-        """Renew the lease by sending SUBSCRIBE. An OOM refusal renews it too, since that also resets the idle time."""
+        """Renew the lease by sending SUBSCRIBE. An OOM refusal renews it too, since that also resets the idle time.
+
+        Success sets `is_subscribed`. The time of the last renewal moves on only if the lease has not lapsed yet.
+        """
         sent_at = time.time()
         try:
             self._call("SUBSCRIBE", *self._channels)
@@ -297,7 +306,7 @@ class _Lease:
             self._renewed_at = sent_at
 
     def _call(self, *command: Argument) -> None:
-        """Send one command on the lease's own connection. Raise its error, if it gets one."""
+        """Send one command on the lease's own connection, and read one reply. Raise if that is an error."""
         self._wire.send(pack([command]))
         if isinstance(reply := self._wire.receive(1)[0], ErrorReply):
             raise explain(reply, self._link.endpoint)

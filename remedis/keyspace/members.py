@@ -90,7 +90,7 @@ class Member:
 
     @property
     def is_healthy(self) -> bool:
-        """Whether it answers, has loaded its data, and as a replica has its link."""
+        """Whether it has a connection, has loaded its data, and is a primary or a replica whose link is up."""
         is_linked = self.is_primary or self.info.get("master_link_status") == "up"
         return bool(self.connection and is_linked and not self.is_loading)
 
@@ -139,7 +139,7 @@ class Member:
 
     @property
     def histories(self) -> list[str]:
-        """Its replication id, and the one that it had before the last promotion."""
+        """Its replication id and, if it has one, the id that it had before the last promotion."""
         return [each for each in (self.replication_id, self.info.get("master_replid2", "")) if each.strip("0")]
 
     @property
@@ -208,7 +208,7 @@ class Member:
         return found
 
     def peers(self, fleet: Fleet) -> list[Host]:
-        """Return its cluster's other nodes, or else its replicas and its primary."""
+        """Return the hosts of its cluster's other nodes, or outside a cluster those of its replicas and its primary."""
         if self.nodes:
             others = [node for node in self.nodes if node.has_address and "myself" not in node.flags]
             return [node_host(node, self.host, fleet) for node in others]
@@ -243,6 +243,8 @@ class _Directory:
         """Return the host that the server `namer` means by an address, leaving out the hosts in `taken`.
 
         That is the listed host at the address, else a listed one whose answer `is_it` accepts, else an unlisted host.
+        To find the second kind, it connects to listed hosts: earlier matches for the address first, then those in the
+        smallest group of `namer`, then the rest. Their answers and the match are remembered.
         """
         guess = fleet.locate(namer, *address)
         excluded = {namer.name, *(host.name for host in taken)}
@@ -304,7 +306,7 @@ def _find(
 
 
 def ports_of(server: ReadOnlyServer) -> frozenset[int]:
-    """Return the ports by which other servers may know this one."""
+    """Return the ports that a server listens on or announces: port, tls-port and replica-announce-port, without 0."""
     settings = server.config("*port")
     numbers = [server.about.get("tcp_port"), *map(settings.get, ("port", "tls-port", "replica-announce-port"))]
     return frozenset(int(number) for number in numbers if number) - {0}
@@ -330,7 +332,10 @@ def replica_addresses(replication: dict[str, str], *, online_only: bool = False)
 
 
 def node_host(node: Node, seed_node: Host, fleet: Fleet) -> Host:
-    """Return the host of a cluster node, which must have an address. `seed_node` is the host that listed the node."""
+    """Return the host of a cluster node, which must have an address. `seed_node` is the host that listed the node.
+
+    If the inventory lacks the node's address, this may connect to listed hosts to find the one with that node id.
+    """
     if "myself" in node.flags:
         return seed_node
     # A certificate is more likely to hold the announced name than the address.

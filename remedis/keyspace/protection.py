@@ -31,8 +31,9 @@ class Protection:
     def patterns_for(self, known: Sequence[Host], members: Sequence[Member]) -> tuple[set[bytes], list[str]]:
         """Return a keyspace's redis_protect patterns, and the names of the hosts that were only guessed to be in it.
 
-        `known` and `members` are in it. Any other host with further patterns is asked once which keyspace it is in.
-        If it is down, or is a replica without a link, `_may_belong` guesses from the inventory and CLUSTER NODES.
+        The patterns are those of the hosts `known`, and of each other listed host that is in the keyspace of `members`.
+        A host with further patterns is asked once which keyspace it is in. If it is down, or is a replica without a
+        link, `_may_belong` guesses from the inventory and CLUSTER NODES.
         """
         patterns = {pattern for host in known for pattern in host.protected}
         others = [host for host, its_own in self._patterns.items() if not its_own <= patterns]

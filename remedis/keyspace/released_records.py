@@ -17,7 +17,7 @@ class _ReleasedStore(NamedTuple):
 
 
 def _index_node_ids(database: sqlite3.Connection) -> None:
-    """Migrate an earlier release's rebalance journal: give each record an identity, from its node id."""
+    """Migrate an earlier release's rebalance journal: create its `identities` table, from each record's node id."""
     nodes = [node for (node,) in database.execute("SELECT node FROM unfinished")]
     create_index(database, {node: KeyspaceIdentity.from_version_1(node_ids=[node]) for node in nodes})
 

@@ -53,7 +53,10 @@ def has_as_many_keys(primary: ReadOnlyServer, replica: ReadOnlyServer, seconds: 
     """
 
     def is_seen() -> bool:
-        """Count the primary's keys, wait for the replica to reach that offset, and return whether it has enough."""
+        """Count the primary's keys, wait for the replica to reach that offset, and return whether it has enough.
+
+        Writes that reach the replica after that offset are allowed for, since they may have removed keys.
+        """
         head, expected = _keys_at_offset(primary)
         if not within(seconds, lambda: has_reached(replica, head)):
             return False
@@ -89,6 +92,7 @@ class ReplicaConfirmation:
         """Wait until every replica has our writes. Raise TransientError if one does not confirm them in time.
 
         It returns at once if there are no replicas, or if nothing was written since the last confirmation.
+        Otherwise it sends WAIT or compares offsets, and then notes the writes as confirmed.
         """
         primary = self._primary
         if not self._replicas or self._writes == primary.link.writes:
@@ -102,6 +106,7 @@ class ReplicaConfirmation:
         """Return whether all replicas have reached this position in the replication stream, without waiting.
 
         The primary hears their offsets only once a second, so with `ask_them` they are also asked directly.
+        If asking them fails, the answer is False, and later calls go by the primary alone.
         """
         online = [each for each in replicas_in(self._primary.info("replication")) if each["state"] == "online"]
         if sum(int(each["offset"]) >= position.offset for each in online) >= len(self._replicas):

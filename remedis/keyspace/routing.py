@@ -73,6 +73,7 @@ class Router:
 
         `fingerprint` changes when keys may have moved, or writes may have been lost.
         Raise TransientError if a cluster's primary turns out to be a replica.
+        It also sets `has_open_slots`, and forgets which writes the replicas have confirmed.
         """
         pinned = self._pinned
         topology = Topology([Shard(pinned.host, [])], pinned) if pinned else self._resolver.resolve()

@@ -42,7 +42,10 @@ class TopologyResolver:
     """Finds a keyspace again after a fault, through any server that it has seen in it."""
 
     def __init__(self, members: Sequence[Member], fleet: Fleet, session: Session, served_only: bool = False) -> None:
-        """Start from these members. With `served_only`, accept slots with no live owner, and omit failed primaries."""
+        """Note the hosts and ids of these members, and their cluster's other nodes, to find the keyspace again.
+
+        With `served_only`, accept slots with no live owner, and omit failed primaries.
+        """
         self._served_only = served_only
         self._fleet = fleet
         self._session = session
@@ -60,6 +63,7 @@ class TopologyResolver:
         """Ask the Sentinels or known servers in turn, and return the first topology that has no failing primary.
 
         If each has one, return the first all the same. If none gives a topology, raise the first Failure.
+        The servers of a sound topology are remembered, and the one that gave it is asked first next time.
         """
         problem: Failure | None = None
         doubtful: Topology | None = None
@@ -91,6 +95,8 @@ class TopologyResolver:
         """Return the topology that is found by starting at one server or Sentinel.
 
         Raise TransientError if the primary that Sentinel names is a replica.
+        Outside a cluster, it is one shard: the primary above `start`, or the one that Sentinel names, with its online
+        replicas.
         """
         if start.sentinel_service:
             member = self._identify(service_hosts(start, self._session, self._fleet)[0])
@@ -107,6 +113,8 @@ class TopologyResolver:
         """Follow the chain of replication up from `member`, and return the primary at its top.
 
         Raise TransientError unless that is a known primary of this keyspace, or has one of its replication ids.
+        An accepted primary is remembered, with its replication id.
+        With `served_only`, a server whose FAILOVER is stuck is returned although it is a replica.
         """
         for _ in range(_MAX_CHAIN):
             if member.is_primary:
@@ -141,9 +149,11 @@ class TopologyResolver:
         return is_listed and first.replication.get("master_link_status") != "up"
 
     def _cluster(self, member: Member) -> Topology:
-        """Return the topology as this cluster node sees it. Raise Failure if the node has left the cluster.
+        """Return the topology as this cluster node sees it. Raise TransientError if the node has left the cluster.
 
-        Without `served_only`, also raise if any slot has no owner.
+        Each primary is a shard, with its replicas that are not failing. They are in slot order, and live primaries
+        without slots come last.
+        With `served_only`, failing primaries are left out. Without it, raise Failure if any slot has no owner.
         """
         nodes = member.nodes
         if not self._node_ids & {node.id for node in nodes}:
@@ -171,6 +181,9 @@ class TopologyResolver:
         return Topology(shards, member, hosts)
 
     def _identify(self, host: Host) -> Member:
-        """Ask a server for its role, on a short connection. If its run id is a member's, use that member's host."""
+        """Ask a server for its INFO and CLUSTER NODES on a short connection, and return it as a Member.
+
+        If its run id is that of a member that we started from, the result has that member's host.
+        """
         with self._session.connect_briefly(host.endpoint) as server:
             return identify(self._by_run_id.get(server.about.get("run_id", ""), host), server)

@@ -24,7 +24,10 @@ class Transaction:
         self._connection = 0  # the one that holds the WATCH
 
     def watch(self, keys: Sequence[bytes], reads: Sequence[Command] = ()) -> list[Any]:
-        """Send WATCH for the keys, with `reads` in the same round trip, and return the replies to `reads`."""
+        """Send WATCH for the keys, with `reads` in the same round trip, and return the replies to `reads`.
+
+        It notes which connection holds the WATCH, so that `commit` can tell if that was lost.
+        """
         self._server.connect()
         self._connection = self._server.link.connections
         return self.read([("WATCH", *keys), *reads])[1:]
@@ -40,6 +43,7 @@ class Transaction:
         """Run the writes in MULTI and EXEC, and return their replies, or None if a watched key has changed.
 
         Raise TransientError if the connection broke since WATCH. The keys in `watch_again` are watched after EXEC.
+        An error among the replies raises too. A server that refuses for lack of memory gives NoAtomicWrite.
         """
         self._server.connect()
         if self._server.link.connections != self._connection:
@@ -54,7 +58,7 @@ class Transaction:
         return replies
 
     def abandon(self) -> None:
-        """End the WATCH without a write. Left open, it would fail the connection's next transaction."""
+        """End the WATCH with an empty MULTI and EXEC. Left open, it would fail the connection's next transaction."""
         self.commit([])
 
     @contextmanager

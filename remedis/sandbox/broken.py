@@ -64,7 +64,11 @@ def stale_sentinels(sandbox: Sandbox) -> Servers:
 
 
 def sentinel_blind(sandbox: Sandbox) -> Servers:
-    """Start a pair with Sentinels, and change the servers' password, so that the Sentinels cannot log in."""
+    """Start a pair with Sentinels, and change the servers' password, so that the Sentinels cannot log in.
+
+    The sandbox's password changes too. Return the servers and the Sentinels, once those have had no valid reply for six
+    seconds.
+    """
     servers, sentinels = watched_group(sandbox)
     sandbox.password = f"new-{sandbox.password or 'practice'}"
     for server in reversed(servers):  # the replica first, so that no Sentinel can promote it
@@ -73,6 +77,7 @@ def sentinel_blind(sandbox: Sandbox) -> Servers:
         server.password = sandbox.password
 
     def is_blind(sentinel: LocalServer) -> bool:
+        """Return whether a Sentinel has had no valid reply to PING from the primary for six seconds."""
         return int(as_dict(sentinel.call("SENTINEL", "MASTER", "shop"))["last-ok-ping-reply"]) > 6000
 
     wait_until(lambda: all(map(is_blind, sentinels)), "the Sentinels miss the primary")
@@ -97,6 +102,7 @@ def await_replicas(primary: LocalServer, replicas: Servers) -> None:
     """Wait until the replicas have reached the offset that the primary has now."""
 
     def offset(server: LocalServer) -> int:
+        """Return a server's replication offset, from its INFO."""
         return int(server.client.info("replication")["master_repl_offset"])
 
     head = offset(primary)
@@ -104,7 +110,7 @@ def await_replicas(primary: LocalServer, replicas: Servers) -> None:
 
 
 def _group(sandbox: Sandbox) -> list[LocalServer]:
-    """Start a primary with two replicas."""
+    """Start the shop server with its keys and two replicas, and return all three, the primary first."""
     primary = start_shop(sandbox)
     return [primary, *(sandbox.replica(primary, name=f"shop-{letter}") for letter in "bc")]
 
@@ -113,6 +119,7 @@ def _await_no_link(replicas: Servers) -> None:
     """Wait until each of these replicas has noticed that its link is down."""
 
     def is_cut_off(replica: LocalServer) -> bool:
+        """Return whether a replica's INFO shows its link to the primary as down."""
         return replica.client.info("replication")["master_link_status"] == "down"
 
     wait_until(lambda: all(map(is_cut_off, replicas)), "the replicas miss their primary")

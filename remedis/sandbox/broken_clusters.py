@@ -12,7 +12,7 @@ LIBRARY = "#!lua name=wallet\nredis.register_function('pay', function(keys) retu
 
 
 def moved_nodes(sandbox: Sandbox) -> Servers:
-    """Start a cluster, and restart every node at a new address."""
+    """Start a cluster, and restart every node on a new port, so that no node can reach another."""
     nodes = start_wallet(sandbox)
     move(sandbox, nodes)
     return nodes
@@ -77,6 +77,7 @@ def await_missed(lost: Servers, others: Servers) -> None:
     """
 
     def misses_them(other: LocalServer) -> bool:
+        """Return whether this node marks at least as many nodes as failing as were lost, apart from itself."""
         return sum(node.failing for node in read_nodes(other.client)) >= len({*lost} - {other})
 
     wait_until(lambda: all(map(misses_them, others)), "the nodes miss each other", 60)

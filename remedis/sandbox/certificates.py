@@ -56,7 +56,7 @@ class PracticeAuthority:
 
 
 def cert_expiring(sandbox: Sandbox) -> Sequence[LocalServer]:
-    """Start a server whose certificate runs out. The file was renewed in time, but nothing told the server."""
+    """Start a TLS server whose loaded certificate expires in five days, and then renew only the file on disk."""
     authority = PracticeAuthority(sandbox.folder / "ca.crt")
     certificate = sandbox.folder / "shop.crt"
     authority.issue(certificate, days_left=5)

@@ -93,7 +93,10 @@ def wallet_key(number: int) -> bytes:
 
 
 def load_incident_b(primaries: Sequence[LocalServer], keys: int, skew: float = 1.5) -> None:
-    """Load about `keys` keys with a TTL into a cluster. The first primary gets `skew` times as many as each other."""
+    """Load about `keys` keys with a TTL into a cluster. The first primary gets `skew` times as many as each other.
+
+    They are `walletMember*` strings that expire in a day, each written to the primary that owns its slot.
+    """
     share = keys / (skew + len(primaries) - 1)
     for index, server in enumerate(primaries):
         (own,) = (set(node.slots) for node in read_nodes(server.client) if "myself" in node.flags)

@@ -33,6 +33,7 @@ def keep_sending(
     requests = pack([("CLIENT", "REPLY", "OFF"), *commands, ("CLIENT", "REPLY", "ON")])
 
     def send() -> None:
+        """Send the commands again after each reply and a pause, until the connection ends."""
         with suppress(OSError):
             connection.sendall(requests)
             while connection.recv(2**16):
@@ -73,6 +74,7 @@ def connection_storm(sandbox: Sandbox) -> Servers:
     request = pack([*_login(server, "price-widget"), ("GET", "order:1"), ("QUIT",)])
 
     def connect() -> None:
+        """Open 20 connections at a time, each for one GET, at up to 600 a second, until the server ends."""
         with suppress(OSError):
             while server.process and server.process.poll() is None:
                 started = time.monotonic()
@@ -90,7 +92,7 @@ def connection_storm(sandbox: Sandbox) -> Servers:
 
 
 def expiry_wave(sandbox: Sandbox, keys: int = 200_000) -> Servers:
-    """Start a server with many keys that all expire at about the same time."""
+    """Start a server with `keys` small strings that all expire at the same moment, in an hour."""
     load_with_ttl(server := start_shop(sandbox), "price:", keys, 10, 3600)
     return [server]
 
@@ -118,7 +120,7 @@ def errors(sandbox: Sandbox) -> Servers:
 
 
 def restarted(sandbox: Sandbox) -> Servers:
-    """Start a server, and restart it."""
+    """Start a server with keys, kill it without a save, and start it again."""
     (server := start_shop(sandbox)).restart()
     return [server]
 
@@ -147,7 +149,7 @@ def no_password(sandbox: Sandbox) -> Servers:
 
 
 def no_maxmemory(sandbox: Sandbox) -> Servers:
-    """Start a server that holds much data, and has no maxmemory."""
+    """Start a server that holds 160 strings of 500 KB, and has no maxmemory."""
     server = start_shop(sandbox)
     send_all(server, (("SETRANGE", f"image:{number}", 500_000, "x") for number in range(160)), 10)
     return [server]

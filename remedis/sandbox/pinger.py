@@ -47,7 +47,11 @@ def pinging(*servers: LocalServer) -> Iterator[WorstPause]:
 
 
 def _ping_until_input_ends(port: int) -> None:
-    """Read a password from standard input, ping until that closes, and print the longest wait."""
+    """Ping the local server on `port` about once a millisecond, until standard input closes.
+
+    The first line of input is the password. It prints "ready" once connected, and at the end the longest wait in
+    seconds.
+    """
     wire = Link(Endpoint(HOST, port, password=sys.stdin.readline().strip() or None), Session()).wire()
     ping = pack([("PING",)])
     worst = 0.0

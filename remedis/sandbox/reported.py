@@ -36,7 +36,7 @@ def writes_refused(sandbox: Sandbox) -> Servers:
 
 
 def clients_near_limit(sandbox: Sandbox) -> Servers:
-    """Start a server on which nine tenths of maxclients are in use."""
+    """Start a server with maxclients 100, connect 90 idle clients, and wait two seconds so that they show as idle."""
     server = start_shop(sandbox, "maxclients 100")
     for _ in range(90):
         _silent_client(sandbox, server, [("CLIENT", "SETNAME", "checkout")])
@@ -56,7 +56,7 @@ def client_buffer(sandbox: Sandbox) -> Servers:
 
 
 def script_cache(sandbox: Sandbox) -> Servers:
-    """Start a server with a bloated script cache.
+    """Start a server, and fill its script cache with 20,000 scripts by SCRIPT LOAD.
 
     Since Redis 7.4, EVAL keeps only its last 500 scripts. SCRIPT LOAD has no such limit.
     """
@@ -66,7 +66,7 @@ def script_cache(sandbox: Sandbox) -> Servers:
 
 
 def fragmentation(sandbox: Sandbox) -> Servers:
-    """Start a server whose memory is fragmented."""
+    """Start a server, and fragment its memory: write 300,000 strings, and delete four in five."""
     fragment(server := start_shop(sandbox), 300_000)
     return [server]
 
@@ -108,7 +108,7 @@ def dangling_members(sandbox: Sandbox) -> Servers:
 
 
 def eviction_risk(sandbox: Sandbox) -> Servers:
-    """Start a Celery broker that may evict any key."""
+    """Start a server with a Celery queue, a maxmemory and the policy allkeys-lru, so that it may evict the queue."""
     return [_celery(sandbox, "maxmemory 100mb", "maxmemory-policy allkeys-lru")]
 
 
@@ -124,7 +124,10 @@ def resync_risk(sandbox: Sandbox) -> Servers:
 
 
 def no_masterauth(sandbox: Sandbox) -> Servers:
-    """Start a primary and a replica with a password. The primary has no masterauth."""
+    """Start a primary and a replica with a password. The primary has no masterauth.
+
+    If the sandbox has no password, it gets one.
+    """
     sandbox.password = sandbox.password or "practice"
     primary = start_shop(sandbox, 'masterauth ""')
     return [primary, sandbox.replica(primary, name="shop-replica")]

@@ -60,7 +60,7 @@ class LocalServer:
     """One server process of a sandbox, and a client for it."""
 
     def __init__(self, name: str, folder: Path, port: int, command: list[str], password: str | None) -> None:
-        """Describe a server that `command` starts. Nothing runs until `start`."""
+        """Describe a server that `command` starts, and make its `client`. Nothing runs or connects until `start`."""
         self.name = name
         self.folder = folder
         self.port = port
@@ -99,6 +99,7 @@ class LocalServer:
             )
 
         def answers() -> bool:
+            """Replace `client` by a new connection, and return whether the new process answers or has exited."""
             self.client.close()
             self.client = self.connect()
             return process.poll() is not None or self.client.about["process_id"] == str(process.pid)
@@ -173,7 +174,10 @@ class Sandbox:
     def server(
         self, *lines: str, name: str | None = None, arguments: Sequence[str] = (), start: bool = True
     ) -> LocalServer:
-        """Return a new server whose config file ends with these lines, started unless `start` is false."""
+        """Return a new server whose config file ends with these lines, started unless `start` is false.
+
+        It gets a free port, a folder, the sandbox's password and no snapshots. `arguments` go on its command line.
+        """
         stock = ['save ""', "repl-diskless-sync-delay 0"]
         if self.password:
             stock += [join_words([setting, self.password]) for setting in ("requirepass", "masterauth")]
@@ -205,6 +209,7 @@ class Sandbox:
         sentinel.start()
 
         def sees_replicas() -> bool:
+            """Return whether the Sentinel lists at least `replicas` replicas whose link is ok."""
             return sum(b"ok" in replica for replica in sentinel.call("SENTINEL", "SLAVES", service)) >= replicas
 
         wait_until(sees_replicas, "Sentinel knows the replicas")
@@ -244,6 +249,7 @@ class Sandbox:
             wait_until(lambda: _in_sync(nodes[index % primaries], node), f"{node.name} is in sync")  # noqa: B023
 
         def roles_known() -> bool:
+            """Return whether every node counts exactly `primaries` primaries, and so knows the rest as replicas."""
             return all(sum(n.is_primary for n in read_nodes(node.client)) == primaries for node in nodes)
 
         wait_until(roles_known, "the nodes know the replicas")
@@ -260,6 +266,7 @@ class Sandbox:
                 node.call("CLUSTER", "MEET", HOST, other.port)
 
         def settled(node: LocalServer) -> bool:
+            """Return whether this node knows all the nodes, and reports cluster_state:ok."""
             return len(read_nodes(node.client)) == len(nodes) and b"cluster_state:ok" in node.call("CLUSTER", "INFO")
 
         wait_until(lambda: all(map(settled, nodes)), "the cluster is up")

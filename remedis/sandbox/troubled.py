@@ -32,14 +32,20 @@ def busy_script(sandbox: Sandbox) -> Servers:
 
 
 def sync_failing(sandbox: Sandbox) -> Servers:
-    """Start a pair whose password was changed, and whose replica has the old one."""
+    """Start a primary with a password, and a replica that cannot sync since its masterauth is wrong.
+
+    If the sandbox has no password, it gets one.
+    """
     sandbox.password = sandbox.password or "practice"
     primary = start_shop(sandbox)
     return [primary, sandbox.server(f"replicaof {HOST} {primary.port}", "masterauth last-year", name="shop-replica")]
 
 
 def restart_would_lose(sandbox: Sandbox) -> Servers:
-    """Start a server whose AOF someone has turned on in the config file alone."""
+    """Start a server with keys, and then add `appendonly yes` to its config file alone.
+
+    After a restart it would load an empty AOF, and not its snapshot.
+    """
     server = start_shop(sandbox, "save 3600 1")
     server.config_file.write_text(f"{server.config_file.read_text()}appendonly yes\n")
     return [server]
@@ -52,6 +58,7 @@ def crash(server: LocalServer, damage: Callable[[bytes], bytes]) -> Path:
     """Kill a server, rewrite its newest AOF with `damage(content)`, and have it fail to start. Return that file.
 
     Also give it inventory variables and a working restart command, so that remedis can repair it.
+    That command touches a file, for which a background thread watches in order to start the server again.
     """
     server.stop()
     file = max(server.folder.rglob("*.aof"))
@@ -79,6 +86,7 @@ def keep_busy(sandbox: Sandbox, server: LocalServer, endless: Command) -> None:
     connection.sendall(pack([*login, endless]))
 
     def refuses() -> bool:
+        """Return whether the server answers PING with BUSY."""
         try:
             return not server.call("PING")
         except Failure as failure:

@@ -20,7 +20,10 @@ def tls_port(server: ReadOnlyServer) -> int:
 
 
 def served_certificate(server: ReadOnlyServer) -> "Certificate | None":
-    """Return the certificate that a new connection is shown, or None if the server has no TLS."""
+    """Open a new TLS connection, and return the certificate that the server shows, or None if it has no TLS.
+
+    If remedis reaches the server without TLS, this connects to its tls-port. Raise Failure if the handshake fails.
+    """
     if server.endpoint.tls:
         with closing(server.session.network.open(server.endpoint)) as wire:
             shown = wire.socket.getpeercert(binary_form=True) if isinstance(wire.socket, ssl.SSLSocket) else None

@@ -79,7 +79,7 @@ class ReadOnlyServer:
         return self.link.read_ahead(command)
 
     def another_connection(self, db: int = 0) -> "ReadOnlyServer":
-        """Return a second connection to this server, which ends with the job."""
+        """Return a new read-only connection to the database `db` of this server. It is closed with the session."""
         self.session.links.append(link := Link(self.endpoint, self.session, db))
         return ReadOnlyServer(link)
 
@@ -105,7 +105,10 @@ class ReadOnlyServer:
         return sum(int(fields["keys"]) for fields in self.databases().values())
 
     def command_calls(self) -> dict[str, int]:
-        """Return how often each command has run. A subcommand is named as in 'xgroup|create'."""
+        """Return how often each command has run, by name, from INFO commandstats. Those with no calls are left out.
+
+        A subcommand is named as in 'xgroup|create'.
+        """
         lines = self.info("commandstats").items()
         calls = {name.removeprefix("cmdstat_"): int(parse_fields(line).get("calls", 0)) for name, line in lines}
         return {name: times for name, times in calls.items() if times}

@@ -137,6 +137,7 @@ class Link:
 
         If an open connection breaks, a read is sent once more. A write is never repeated: it raises TransientError,
         and its connection is killed on the server before the next request.
+        `reading` says that the request only reads. Before a write, the session's write guards may raise to refuse it.
         """
         if not request.count:
             self.spent = 0.0
@@ -174,6 +175,8 @@ class Link:
         """Send the writes `interval` seconds apart, and only then read and return all replies.
 
         Each write is timed as a batch of its own. An error reply raises, unless its code is in `allow`.
+        The session's write guards may refuse them first. If the connection breaks, raise TransientError, and have that
+        connection killed on the server before the next request.
         """
         self._fence()
         wire = self.wire()
@@ -214,7 +217,10 @@ class Link:
                 self.close()
 
         def reply() -> Any:
-            """Return the reply to the read that was sent ahead. If none has come, or an error, send the read now."""
+            """Return the reply to the read that was sent ahead. If none has come, or an error, send the read now.
+
+            It also sets `spent` to the read's time on the server.
+            """
             if self._wire and self._ahead is kept:
                 try:
                     self._catch_up(self._wire)
@@ -234,7 +240,10 @@ class Link:
         self.writes += 1
 
     def _catch_up(self, wire: "Wire") -> None:
-        """Receive the reply to a read that was sent ahead, if there is one, and keep it unless it is an error."""
+        """Receive the reply to a read that was sent ahead, if there is one, so that later replies stay in order.
+
+        Unless it is an error, keep it for the caller of `read_ahead`, and add its server time to the session's total.
+        """
         if (kept := self._ahead) is not None:
             self._ahead = None
             start, answer, end = replies = wire.receive(3)
@@ -309,10 +318,11 @@ class Link:
                 raise explain(reply, self.endpoint)
 
     def _leave_out_link_time(self, by_statistics: float | None) -> None:
-        """Correct `spent`, the last request's server time, if INFO commandstats shows that much was network time.
+        """Lower `spent`, the last request's server time, to `by_statistics` if most of it was time on the network.
 
-        `by_statistics` is the request's seconds by commandstats, or None. Fetching those costs time too, so this
-        also decides whether the next long requests do: from one that seemed slow, until both times agree.
+        `by_statistics` is the request's seconds by INFO commandstats, or None if those were not fetched.
+        Fetching them costs time. So this also updates the counters that decide whether the next long requests fetch
+        them: a request that seems slow turns that on, and requests on which both times agree turn it off.
         """
         if by_statistics is None:
             if self.spent > max(self.session.budget * AIM, _WORTH_DOUBTING):
@@ -329,8 +339,10 @@ class Link:
     def _greet(self, wire: "Wire") -> None:
         """Set up a new connection: name it, turn on NO-TOUCH, select its database, read INFO and time a round trip.
 
+        Store `about`, the client id and `no_touch`, and mark the wire if the server only imitates Redis.
         Raise TransientError if the server has restarted since this link last reached it.
-        Raise Failure if the address leads to a load balancer or a proxy such as twemproxy.
+        Raise Failure if it refuses INFO or SELECT, or if the address leads to a load balancer or a proxy like
+        twemproxy.
         """
         endpoint = self.endpoint
         needed: list[Command] = [("INFO", "server")]

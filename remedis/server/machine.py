@@ -82,7 +82,7 @@ class ReadOnlyMachine:
         return found.decode(errors="surrogateescape").split("\0")[:-1]
 
     def check_replaceable(self, path: str) -> None:
-        """Raise FileAccessError unless we could replace this file."""
+        """Raise FileAccessError unless our user may write to the file's folder, and is root or the file's owner."""
         self._shell.run(_CAN_REPLACE, path)
 
     def real_path(self, path: str) -> str:
@@ -94,7 +94,7 @@ class ReadOnlyMachine:
         return self._shell.run('readlink -- "$1" || true', path).decode(errors="surrogateescape").rstrip("\n") or None
 
     def missing(self, paths: Iterable[str]) -> list[str]:
-        """Return those of these files and programs that are not there."""
+        """Return those of `paths` that are neither an existing file or folder nor a program on the machine's PATH."""
         script = 'for path; do [ -e "$path" ] || command -v "$path" >/dev/null || echo "$path"; done'
         return self._shell.run(script, *paths).decode(errors="replace").splitlines()
 

@@ -40,7 +40,10 @@ class Network:
             return self._ssh
 
     def open(self, endpoint: Endpoint) -> "Wire":
-        """Return a new connection that has logged in. During a password rotation, try the old and the new password."""
+        """Return a new connection that has logged in. During a password rotation, try the old and the new password.
+
+        The password that worked is remembered, and is tried first at the next connection to that server.
+        """
         # The old one holds until a rotation ends, so trying it first leaves no failed login in the servers' ACL LOG.
         first = endpoint.old_password or endpoint.password
         second = endpoint.password
@@ -71,7 +74,8 @@ class Network:
     def require_one_server(self, endpoint: Endpoint, run_id: str) -> None:
         """Raise Failure if new connections to this address reach different servers, as behind a load balancer.
 
-        `run_id` is from the newest connection. If it has changed, several more connections must all report it.
+        `run_id` is from the newest connection, and is remembered. If it has changed, eight more connections are opened,
+        and must all report it. An address that has failed this test is refused from then on.
         """
         if self._run_ids.setdefault(endpoint, run_id) != run_id and endpoint not in self._balanced:
             seen = [self._run_id_at(endpoint) for _ in range(_PROBES)]
@@ -86,7 +90,10 @@ class Network:
             )
 
     def require_no_key_proxy(self, endpoint: Endpoint) -> None:
-        """Raise Unreachable if the address answers PING and hangs up on a command without a key, as twemproxy does."""
+        """Raise Unreachable if the address answers PING and hangs up on a command without a key, as twemproxy does.
+
+        It finds that out on a new connection, with PING and ECHO.
+        """
         answered = 0
         try:
             with closing(self.open(endpoint)) as wire:

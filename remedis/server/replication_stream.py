@@ -59,7 +59,10 @@ class _ShutdownWatch:
     """
 
     def __init__(self, server: Server) -> None:
-        """Begin to watch the server. Raise NoStream if it is shutting down already."""
+        """Begin to watch the server. Raise NoStream if it is shutting down already.
+
+        The connection's socket gets a timeout of 1 ms, so that `look` does not block.
+        """
         self._address = server.endpoint.address
         if _SHUTTING_DOWN in server.info("server"):
             raise NoStream(f"{self._address} is shutting down")
@@ -70,7 +73,10 @@ class _ShutdownWatch:
         self._is_answered = True
 
     def look(self) -> None:
-        """Poll INFO without waiting for the reply, and raise TransientError once a reply shows a shutdown."""
+        """Poll INFO without waiting for the reply, and raise TransientError once a reply shows a shutdown.
+
+        It does nothing if it ran in the last 0.2 s. A closed connection raises ConnectionResetError.
+        """
         if time.monotonic() - self._asked_at < _POLL:
             return
         self._asked_at = time.monotonic()
@@ -114,6 +120,7 @@ class ReplicationStream:
         """Return the commands that have arrived, or [] after a short wait, and move `position` past them.
 
         Raise TransientError if the connection ends or the server is shutting down.
+        Every two seconds it also sends REPLCONF ACK 0, which keeps the link alive.
         """
         try:
             self._shutdown.look()

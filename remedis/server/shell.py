@@ -26,7 +26,11 @@ class Shell:
         return self.ssh.host if self.ssh else "this machine"
 
     def run(self, script: str, *arguments: object, stdin: bytes = b"", timeout: float = TIMEOUT) -> bytes:
-        """Return a script's output. Raise FileAccessError if it exits with an error, and Failure if it cannot run."""
+        """Run a script with `sh`, here or over SSH, and return its output. With `become`, it runs under sudo.
+
+        The arguments become $1, $2 and so on.
+        Raise FileAccessError if the script exits with an error, and Failure if it cannot run or takes too long.
+        """
         script = f"export LC_ALL=C; echo {_MARK.decode()}{script}"
         words = ["sh", "-c", script, "sh", *map(str, arguments)]
         if self.become:

@@ -70,7 +70,7 @@ class _Transport(paramiko.Transport):
     """A transport that never prompts."""
 
     def auth_interactive_dumb(self, *_: Any, **__: Any) -> list[str]:
-        """Refuse a second factor, which paramiko would ask for on standard input, from any thread."""
+        """Raise Failure, where paramiko would ask for a password or a second factor on standard input."""
         raise Failure("the SSH server wants a password or a second factor after the key, which remedis cannot give")
 
 

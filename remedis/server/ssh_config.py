@@ -35,9 +35,10 @@ class SshSettings:
 
 
 def look_up(login: SshLogin) -> SshSettings:
-    """Return the settings with which ssh would connect to this machine.
+    """Return the settings with which ssh would connect to this machine, by running `ssh -G`.
 
-    Raise Failure if the host name is unsafe to pass to a shell, or the key file is missing.
+    Tokens such as %h are filled in, and key files that do not exist are left out.
+    Raise Failure if the host name is unsafe to pass to a shell, or the login's own key file is missing.
     """
     # ProxyCommand and Match exec hand the name to a shell, and a peer's name comes from a server.
     if not re.fullmatch(r"[\w:][\w.:%+@/-]*", login.host):

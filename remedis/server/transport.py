@@ -29,6 +29,7 @@ class BulkParser:
     socket: socket.socket
 
     def __init__(self, socket_read_size: int) -> None:
+        """Make a hiredis reader, and a receive buffer of `socket_read_size` bytes."""
         self.errors = 0  # counted as they are parsed, so that clean replies need no second look
         self.last_words = ""  # a server that turns us away sends one error, and then hangs up
         self._buffer = bytearray(socket_read_size)
@@ -54,7 +55,10 @@ class BulkParser:
         raise reply
 
     def read_replies(self, count: int) -> list[Any]:
-        """Wait for `count` replies, with errors among them as values. Raise ConnectionError if the server hangs up."""
+        """Wait for `count` replies, with errors among them as values. Raise ConnectionError if the server hangs up.
+
+        If only one reply has come so far, and it is an error, its text is kept in `last_words`.
+        """
         replies: list[Any] = []
         while True:
             received = iter(self._reader.gets, _NOT_YET)
@@ -84,7 +88,7 @@ class _TcpConnection(redis.Connection):
     reached = False  # whether anything answered at the address
 
     def _connect(self) -> Any:
-        """Return the socket: the tunnel's if there is one, or else a new one."""
+        """Return the tunnel's socket, or else a newly connected one, with the timeout set. Also set `reached`."""
         connected = self.tunnel or super()._connect()  # type: ignore[no-untyped-call]
         connected.settimeout(self.socket_timeout)
         self.reached = True
@@ -97,12 +101,12 @@ class _TlsConnection(redis.SSLConnection, _TcpConnection):
     server_name = ""
 
     def _wrap_socket_with_ssl(self, sock: socket.socket) -> Any:
-        """Start TLS, and check the certificate against redis_tls_server_name if that is set."""
+        """Start TLS, and return the new socket. If `server_name` is set, it replaces `host` as the name to verify."""
         self.host = self.server_name or self.host
         return super()._wrap_socket_with_ssl(sock)  # type: ignore[no-untyped-call]
 
     def _build_ssl_context(self) -> ssl.SSLContext:
-        """Return a TLS context that trusts only the given CA, if there is one.
+        """Return a TLS context with the client's certificate, if there is one. With a CA, it trusts only that CA.
 
         redis-py would trust the system's CAs beside redis_tls_ca.
         Raise Failure if the CA, the client's certificate or its key cannot be loaded.
@@ -122,7 +126,10 @@ class _TlsConnection(redis.SSLConnection, _TcpConnection):
 
 
 def make_connection(endpoint: Endpoint, timeout: float, tunnel: socket.socket | None) -> Any:
-    """Return a redis-py connection that is not yet open, with retries off, so that no command is sent twice."""
+    """Return a redis-py connection that is not yet open, with retries off, so that no command is sent twice.
+
+    It uses the endpoint's Unix socket, TLS or plain TCP. `tunnel` is an open socket to use in place of a new one.
+    """
     options: dict[str, Any] = {
         "username": endpoint.username,
         "password": endpoint.password or ("" if endpoint.username else None),

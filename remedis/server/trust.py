@@ -11,7 +11,10 @@ if TYPE_CHECKING:
 
 
 def holds(certificate: "Certificate", name: str) -> bool:
-    """Return whether a certificate is valid for this host name or IP address."""
+    """Return whether a certificate is valid for this host name or IP address.
+
+    Its alternative names decide, with wildcards. Only a certificate without any is judged by its common name.
+    """
     from cryptography import x509
 
     with suppress(x509.ExtensionNotFound):

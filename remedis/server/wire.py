@@ -96,7 +96,10 @@ class Wire:
         return kind(f"{cause}. Check that the server is up, also behind a proxy such as HAProxy, and {hint}.")
 
     def _lost(self, error: BaseException) -> TransientError:
-        """Close the connection after a socket error, drop what is still unsent, and return a TransientError."""
+        """Close the connection after a socket error, drop what is still unsent, and return a TransientError.
+
+        It also notes whether the server hung up or TLS refused us, for `lost_at_once`.
+        """
         with suppress(OSError):
             # Drop what is still unsent, or the kernel could deliver a write after we have looked again.
             self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
