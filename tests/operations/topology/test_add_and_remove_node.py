@@ -5,6 +5,7 @@ import pytest
 from remedis.keyspace.cluster import read_nodes
 from remedis.sandbox.incidents import load_incident_b
 from remedis.sandbox.servers import wait_until
+from tests.support.cli import remedis
 from tests.support.fleets import Fleet, Writer
 from tests.support.servers import client
 
@@ -178,3 +179,15 @@ def test_subscribers_are_sent_away_from_a_removed_node(sandbox):
         assert outcome.code == 0, outcome.text
         assert leaving.pubsub_numsub("orders")[0][1] == 0
         assert outcome.findings["clients-not-told"]["subject"] == fleet.replica.name
+
+
+@pytest.mark.any_server
+@pytest.mark.parametrize("by_address", [False, True])
+def test_hosts_that_are_to_follow_each_other_are_refused(sandbox, by_address):
+    one, other = sandbox.server(name="one"), sandbox.server(name="other")
+    one.variables["redis_replica_of"] = f"127.0.0.1:{other.port}" if by_address else "other"
+    other.variables["redis_replica_of"] = "one"
+    outcome = remedis("add-node", "-i", sandbox.inventory(True, practice=[one, other]), "--yes")
+    assert outcome.code == 2
+    assert "one > other > one" in outcome.text
+    assert client(one).info("replication")["role"] == "master"

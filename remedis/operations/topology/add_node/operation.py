@@ -16,6 +16,7 @@ from remedis.framework.context import ApplyContext, PlanContext, Run, Scope
 from remedis.framework.events import Event, Summary
 from remedis.framework.operation import Impact, Operation, Order
 from remedis.framework.steps import Action, Actions
+from remedis.inventory.fleet import Fleet
 from remedis.inventory.host import Host
 from remedis.keyspace.cluster import SLOTS
 from remedis.keyspace.members import Member, identify
@@ -75,11 +76,16 @@ class AddNode(Operation[Action]):
         return 1 if self._primary_for(host) else 0  # a new primary joins before its new replica
 
     def prepare(self, run: Run, hosts: Sequence[Host]) -> None:
-        """Raise UsageError for an unknown primary or, with --create, for hosts that cannot be divided into shards."""
+        """Raise UsageError for an unknown primary, or for hosts that are to follow each other in a ring.
+
+        With --create, also raise it for hosts that cannot be divided into shards.
+        """
         for host in hosts:
             require_known(run, "replica_of", filter(None, [self._primary_for(host)]))
         if self.create:
             self._layout(hosts)
+        elif run.fleet and not self.replica_of:
+            _require_no_ring(run.fleet, hosts)
 
     def resolve_goal(self, context: PlanContext, earlier: Any) -> Any:
         """Return True if the server stands alone or an earlier run began to join it, and else None.
@@ -171,6 +177,22 @@ class AddNode(Operation[Action]):
     def _primary_for(self, host: Host) -> str | None:
         """Return the primary that a host is to follow: by --replica-of, or else by redis_replica_of."""
         return self.replica_of or host.text("redis_replica_of")
+
+
+def _require_no_ring(fleet: Fleet, hosts: Sequence[Host]) -> None:
+    """Raise UsageError if redis_replica_of leads from one of `hosts`, by way of others, back to that host."""
+    names = {host.endpoint.address: host.name for host in fleet.usable}
+    stated = {host.name: host.text("redis_replica_of") or host.name for host in fleet.usable}
+    followed = {name: names.get(primary, primary) for name, primary in stated.items()}
+    for host in hosts:
+        chain = [host.name]
+        while (above := followed.get(chain[-1], chain[-1])) not in chain:
+            chain.append(above)
+        if above == host.name and len(chain) > 1:
+            raise UsageError(
+                f"redis_replica_of makes a ring with no primary: {' > '.join([*chain, above])}. Remove it from the "
+                "host that is to be the primary"
+            )
 
 
 def _primary_to_return_to(group: Group, name: str, wanted: str) -> str | None:
