@@ -116,3 +116,18 @@ def test_sentinels_that_share_one_id_have_not_passed(sandbox):
     outcome = Patient(sandbox, [primary, replica, *sentinels]).repair()
     assert outcome.code == 1
     assert "none is in touch with enough of the others" in outcome.text
+
+
+@pytest.mark.any_server
+def test_it_does_not_wait_for_a_sentinel_that_does_not_watch_the_service(sandbox):
+    servers, sentinels = watched_group(sandbox)
+    sentinels[0].call("SENTINEL", "REMOVE", "shop")
+    servers[1].call("REPLICAOF", HOST, sandbox.free_port())
+    patient = Patient(sandbox, [*servers, *sentinels])
+    check = patient.repair("--archive", "orphan.ndjson", "--check")
+    assert "it does not watch shop" in check.findings["not-repaired"]["message"]
+    outcome = patient.repair("--archive", "orphan.ndjson")
+    assert outcome.code == 1
+    assert "gave up" not in outcome.text
+    assert "it does not watch shop" in outcome.result["message"]
+    assert client(servers[1]).info("replication")["master_port"] == servers[0].port

@@ -1,6 +1,6 @@
 """Whether a group serves."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 from remedis.core.text import first_few
 from remedis.keyspace.members import Member
@@ -24,7 +24,7 @@ def ailment(group: Group, but: Collection[str] = ()) -> str | None:
         return first_few([f"{member.name}: {member.problem}" for member in group.members.values()])
     if problem := _cluster_ailment(group) if group.is_cluster else _primary_ailment(group):
         return problem
-    if (problem := _lack_of_sentinels(group)) and problem not in but:
+    if problem := next((each for each in _sentinel_ailments(group) if each not in but), None):
         return problem
     for member in group.live:
         if not member.is_healthy:
@@ -38,13 +38,13 @@ def ailment(group: Group, but: Collection[str] = ()) -> str | None:
 
 
 def lasting_ailments(group: Group, roles: Roles) -> list[str]:
-    """Return the problems that will remain with these roles: primaries that refuse writes, and too few Sentinels."""
+    """Return the problems that will remain with these roles: primaries that refuse writes, and missing Sentinels."""
     refusals = (
         _refusal(member, sum(bool(replica.holding) for replica in replicas_of(roles, member.name)))
         for member in group.live
         if not roles[member.name].primary
     )
-    return [problem for problem in (*refusals, _lack_of_sentinels(group)) if problem]
+    return [problem for problem in (*refusals, *_sentinel_ailments(group)) if problem]
 
 
 def _refusal(primary: Member, replicas: int) -> str | None:
@@ -70,26 +70,23 @@ def unproven_login(group: Group) -> str | None:
 def _primary_ailment(group: Group) -> str | None:
     """Return why a group that is no cluster is broken, or None.
 
-    It has no primary or several, a server that does not answer us may serve others, or a Sentinel refuses us.
+    It has no primary or several, or a server that does not answer us may serve others.
     """
     if hidden := hidden_server(group):
         return f"{hidden}. It may be serving others, so check the way from here to it"
     if len(group.primaries) > 1:
         return f"{first_few([primary.name for primary in group.primaries])} are all primaries"
-    if not group.primaries:
-        return "it has no primary"
-    if refusing := next((sentinel for sentinel in group.sentinels if sentinel.refusal), None):
-        return f"{refusing.name}: {sentinel_problem(refusing.host, refusing.refusal)}"
-    return None
+    return None if group.primaries else "it has no primary"
 
 
-def _lack_of_sentinels(group: Group) -> str | None:
-    """Return a complaint if too few Sentinels answer for a failover."""
+def _sentinel_ailments(group: Group) -> Iterator[str]:
+    """Yield a complaint for each Sentinel that refuses us or lacks the service, and one if too few can fail over."""
+    for sentinel in (each for each in group.sentinels if each.refusal):
+        yield f"{sentinel.name}: {sentinel_problem(sentinel.host, sentinel.refusal)}"
     if group.sentinels and len(group.live_sentinels) < group.sentinels_needed:
         down = first_few([sentinel.name for sentinel in group.sentinels if not sentinel.connection])
         detail = f" ({down} missing)" if down else f", and there are {len(group.sentinels)}. Lower their quorum"
-        return f"too few Sentinels answer for a failover, which needs {group.sentinels_needed}{detail}"
-    return None
+        yield f"too few Sentinels answer for a failover, which needs {group.sentinels_needed}{detail}"
 
 
 def _cluster_ailment(group: Group) -> str | None:
