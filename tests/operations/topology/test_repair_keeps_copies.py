@@ -397,3 +397,19 @@ def test_a_locked_out_replica_that_is_chosen_keeps_its_data(sandbox):
     assert patient.primaries() == [replica]
     assert client(replica).dbsize() == 500
     assert "writes-stop" in outcome.findings
+
+
+@pytest.mark.any_server
+def test_a_server_that_needs_two_cures_is_archived_once(sandbox):
+    primary = start_shop(sandbox)
+    stray = sandbox.replica(primary, name="stray")
+    last = sandbox.replica(stray, name="last")
+    stray.call("REPLICAOF", "NO", "ONE")
+    stray.call("SET", "parted", 1)
+    wait_until(lambda: last.call("EXISTS", "parted"), "the write has reached the stray's replica")
+    last.call("CONFIG", "SET", "masterauth", "wrong")
+    stray.call("CLIENT", "KILL", "TYPE", "replica")
+    outcome = Patient(sandbox, [primary, stray, last]).repair("--to", "shop", "--archive", "strays.ndjson")
+    assert outcome.code == 0, outcome.text
+    assert outcome.result["counts"]["causes"] == 2
+    assert outcome.result["counts"]["archived_keys"] == 2  # the stray's copy, and its replica's

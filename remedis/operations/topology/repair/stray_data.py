@@ -17,6 +17,7 @@ from remedis.keyspace.members import Member
 from remedis.keyspace.routing import Router
 from remedis.operations.topology.repair.case import UNSAVED_COPY, Case
 from remedis.toolkit.config.borrowed import borrowing
+from remedis.toolkit.groups.picture import takes_own_writes
 from remedis.toolkit.groups.survey import look
 from remedis.toolkit.keys.reading.byte_budget import ElementTooLarge
 from remedis.toolkit.keys.removal.archiving import Archiver
@@ -98,7 +99,13 @@ def save_copy(
 
     replica-serve-stale-data is turned on for the read. Raise Failure if the primary may have lost its data meanwhile.
     Also raise it for a key that an archive cannot hold, unless `accept_loss` is set.
+    Do nothing if this job has saved the same data of `stray` already, and the primary was not emptied since.
     """
+    saves = context.job.kept(_Saves)
+    # No offset counts the writes to a writable replica, so that one is always compared anew.
+    compared = None if takes_own_writes(stray) else (primary.run_id, stray.run_id, stray.replication_id, stray.offset)
+    if compared and compared in saves and not _what_may_have_emptied(primary, saves[compared]):
+        return
     is_mute, saved = stray.server.setting("replica-serve-stale-data") == "no", 0
     calls = primary.server.command_calls()
     with borrowing(context, stray.server, {"replica-serve-stale-data": "yes"}) if is_mute else nullcontext():
@@ -110,6 +117,8 @@ def save_copy(
             f"{primary.name} {doubt} while {stray.name} was compared with it, so {stray.name} keeps its data. "
             f"Run again to save what {primary.name} lacks now, or give --to {stray.name}"
         )
+    if compared:
+        saves[compared] = calls
     if saved:
         message = (
             f"{count(saved, 'key')} that {primary.name} lacks or holds otherwise, saved in {archive}. "
@@ -117,6 +126,13 @@ def save_copy(
         )
         remedy = context.on(primary.host).command("restore", archive=archive, source=stray.name, check=True)
         yield Finding("stray-data", "warning", stray.name, message, remedy)
+
+
+class _Saves(dict[tuple[str, str, str, int], Mapping[str, int]]):
+    """The saves that a job has finished, each with the primary's numbers of calls at its start.
+
+    The key is the primary's run id, and the saved server's run id, replication id and offset.
+    """
 
 
 def _what_may_have_emptied(primary: Member, before: Mapping[str, int]) -> str | None:
