@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from remedis.core.errors import Failure, TransientError
+from remedis.core.text import first_few
 from remedis.inventory.fleet import Fleet
 from remedis.inventory.host import Host
 from remedis.keyspace.cluster import SLOTS, Node
@@ -116,15 +117,19 @@ class TopologyResolver:
         An accepted primary is remembered, with its replication id.
         With `served_only`, a server whose FAILOVER is stuck is returned although it is a replica.
         """
+        passed: list[Member] = []
         for _ in range(_MAX_CHAIN):
             if member.is_primary:
                 break
+            passed.append(member)
             above = self._identify(member.primary(self._fleet))
             if self._served_only and member.is_handing_over and not above.is_primary:
                 return member  # its FAILOVER is stuck, and each of the two follows the other
             if self._is_first_sync(member, above):
                 self._replication_ids.add(above.replication_id)
             member = above
+        if not member.is_primary and (ring := _ring_in(passed)):
+            raise TransientError(f"{ring}, so no primary was found. Run `remedis repair --check`")
         history = {member.replication_id, member.replication.get("master_replid2", "")}
         # An address can mean another server from here than it does from the replica.
         if not member.is_primary or not (history & self._replication_ids or member.host.name in self._primaries):
@@ -187,3 +192,16 @@ class TopologyResolver:
         """
         with self._session.connect_briefly(host.endpoint) as server:
             return identify(self._by_run_id.get(server.about.get("run_id", ""), host), server)
+
+
+def _ring_in(chain: Sequence[Member]) -> str | None:
+    """Return a phrase that names the ring, if a walk up these replicas has come back to one of them, or else None."""
+    run_ids = [member.run_id for member in chain]
+    end = next((at for at, run_id in enumerate(run_ids) if run_id in run_ids[:at]), None)
+    if end is None:
+        return None
+    first, *others = chain[run_ids.index(run_ids[end]) : end]
+    if others:
+        return f"{first_few([member.name for member in (first, *others)])} follow each other in a ring"
+    # No server syncs from itself. With a link, the address means another server there than it does here.
+    return f"{first.name} follows itself" if first.info.get("master_link_status") == "down" else None

@@ -21,7 +21,7 @@ def listed_address(group: Group, primary: Member, replica: Member) -> Address:
     if len(fitting) == 1:
         host, port = fitting[0]
         # A sidecar hands on each connection from the loopback, where that port is the primary's own.
-        if not (is_loopback(host) and port in primary.ports and _listens_on(primary, host)):
+        if not _is_own_loopback(primary, (host, port)):
             return host, port
     raise Failure(
         f"{primary.name} has no address of its own for {replica.name}, so it could not follow it. Set "
@@ -74,6 +74,13 @@ def announced_address(host: Host, server: ReadOnlyServer) -> Address:
             f"{prefix}-announce-ip, or give that address as its ansible_host"
         )
     return address, port or host.endpoint.port
+
+
+def follows_itself(replica: Member) -> bool:
+    """Return whether a replica was given its own address as that of its primary."""
+    address, endpoint = replica.followed_address, replica.host.endpoint
+    is_listed_so = address == (endpoint.host, endpoint.port) and not is_loopback(endpoint.host)
+    return is_listed_so or _is_own_loopback(replica, address)
 
 
 def is_machine_of(address: str, member: Member) -> bool:
@@ -131,9 +138,10 @@ def _replicates_by_tls(server: ReadOnlyServer) -> bool:
     return server.setting("tls-replication") == "yes"
 
 
-def _listens_on(member: Member, address: str) -> bool:
-    """Return whether a server's `bind` setting has this address, or a wildcard."""
-    return bool({"*", "0.0.0.0", address} & _bound(member.server))
+def _is_own_loopback(member: Member, address: Address) -> bool:
+    """Return whether this is a loopback address and port on which the server itself listens."""
+    host, port = address
+    return is_loopback(host) and port in member.ports and bool({"*", "0.0.0.0", host} & _bound(member.server))
 
 
 def _bound(server: ReadOnlyServer) -> set[str]:

@@ -389,3 +389,25 @@ def test_each_of_two_strays_can_give_its_own_value_of_a_key_back(sandbox):
         source = ["--archive", "strays.ndjson", "--source", stray.name]
         remedis("restore", "-i", patient.inventory, *source, "--replace", "--yes")
         assert client(primary).get("order:1") == stray.name.encode()
+
+
+@pytest.mark.any_server
+def test_a_server_that_follows_itself_is_named_as_such(sandbox):
+    server = start_shop(sandbox)
+    server.call("REPLICAOF", HOST, server.port)
+    patient = Patient(sandbox, [server])
+    assert "shop follows itself" in remedis("bigkeys", "-i", patient.inventory).text
+    assert "shop follows itself" in patient.repair().result["message"]
+    finding = patient.doctor().findings["no-primary"]
+    assert "shop follows itself" in finding["message"]
+    assert patient.paste(finding).code == 0
+
+
+@pytest.mark.any_server
+def test_other_tasks_send_a_ring_of_replicas_to_repair(sandbox):
+    primary = start_shop(sandbox)
+    replica = sandbox.replica(primary, name="shop-b")
+    primary.call("REPLICAOF", HOST, replica.port)
+    outcome = remedis("bigkeys", "-i", Patient(sandbox, [primary, replica]).inventory)
+    assert "follow each other in a ring" in outcome.text
+    assert "remedis repair --check" in outcome.text

@@ -21,7 +21,7 @@ from remedis.operations.topology.repair.full_sync import check_sync_from
 from remedis.operations.topology.repair.sentinels import name_primary
 from remedis.operations.topology.repair.stray_data import SaveReplica, save_copy, unsaved_copy
 from remedis.toolkit.groups import planner
-from remedis.toolkit.groups.addresses import address_for
+from remedis.toolkit.groups.addresses import address_for, follows_itself
 from remedis.toolkit.groups.causes import Cause
 from remedis.toolkit.groups.causes.roles import copies_to_save, followers_to_save, may_lose_writes
 from remedis.toolkit.groups.handover import send_clients_away
@@ -167,6 +167,8 @@ def _loss(group: Group, primary: str) -> str:
     """Return a sentence on which writes a promotion of this server gives up."""
     followed = [member.name for member in group.absent if group.replicas_of(member)]
     gone = first_few(followed or [member.name for member in group.absent]) or "the old primary"
+    if not group.absent and not (member := group.member(primary)).is_primary and follows_itself(member):
+        return f"{primary} follows itself. If it had another primary before, the last writes are lost with that server"
     return f"writes that {gone} acknowledged, and that never reached {primary}, are lost with it"
 
 

@@ -7,6 +7,7 @@ from remedis.core.text import count, first_few
 from remedis.framework.context import PlanContext
 from remedis.keyspace.members import Member
 from remedis.server.refusals import is_busy
+from remedis.toolkit.groups.addresses import follows_itself
 from remedis.toolkit.groups.causes.cause import Cause, unused_archive
 from remedis.toolkit.groups.one_primary import astray, evident_primary, likeliest_primary, plan_one_primary
 from remedis.toolkit.groups.picture import Group, is_only_behind, may_lose_keys, takes_own_writes
@@ -297,8 +298,9 @@ def _belief(group: Group, member: Member) -> str:
     if member.is_detached:
         return f"{member.name} has {keys}, and an unfinished repair has stopped its writes"
     followed = group.primary_of(member)
-    whom = ":".join(map(str, member.followed_address)) if followed == UNKNOWN else followed
-    return f"{member.name} follows {whom}, with {keys} at offset {member.offset:,}"
+    if followed == UNKNOWN:
+        followed = "itself" if follows_itself(member) else ":".join(map(str, member.followed_address))
+    return f"{member.name} follows {followed}, with {keys} at offset {member.offset:,}"
 
 
 def _time_to_reconnect(replicas: Sequence[Member]) -> float:
