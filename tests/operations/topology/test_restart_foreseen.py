@@ -52,6 +52,10 @@ def test_a_new_place_is_written_with_a_warning(sandbox, setting, said):
     assert said in outcome.findings["moves-at-restart"]["message"]
 
 
+def test_a_refused_value_is_not_said_to_await_the_restart(sandbox):
+    assert "awaits-restart" not in at_restart(Fleet(sandbox, "plain", 0), "requirepass=another").findings
+
+
 def test_an_empty_acl_file_is_not_left_for_the_restart(sandbox, tmp_path):
     (tmp_path / "users.acl").touch()
     assert "would lose a password" in refusal(Fleet(sandbox, "plain", 0), f"aclfile={tmp_path}/users.acl")

@@ -13,7 +13,6 @@ from remedis.server.conf import join_words
 from remedis.toolkit.config.at_start import (
     DATA_FILES,
     DATABASES,
-    awaits_restart,
     data_files_at_start,
     data_left_behind,
     harm_at_start,
@@ -30,10 +29,10 @@ _TRIED_LATE = ("tls-", "locale-collate")
 _FILES = ("logfile", "unixsocket", "aclfile")
 
 
-def plan_at_restart(
+def check_values(
     context: PlanContext, goals: Sequence[Goal], live: Mapping[str, str], *, allow_eviction: bool
 ) -> Iterator[Finding]:
-    """Yield a finding for each goal that its `live` value does not meet, saying that it awaits a restart.
+    """Check each goal that its `live` value does not meet, and yield a warning if a start with it would miss data.
 
     Raise Failure if the server would not start with one, if that cannot be checked, or if the start would lose data.
     With `allow_eviction`, a maxmemory below the memory in use is accepted.
@@ -58,7 +57,6 @@ def plan_at_restart(
             if objection := context.machine.objection_to(program, [line]):
                 said = "its value is refused" if is_secret(goal.name) else objection.reason
                 raise Failure(f"the server would not start with this {goal.name}: {said}. Nothing was changed.")
-        yield awaits_restart(context, goal.name, live[goal.name], goal.value)
 
 
 def check_undone_files(

@@ -19,7 +19,7 @@ from remedis.inventory.host import Host
 from remedis.operations.settings.harden.at_restart import (
     check_comeback,
     check_undone_files,
-    plan_at_restart,
+    check_values,
     require_files_that_stay,
 )
 from remedis.operations.settings.harden.connections import require_a_listener, require_free_connections
@@ -200,10 +200,12 @@ class Harden(Operation[HardenWork]):
     def _plan_goals(
         self, context: PlanContext, goals: list[Goal], live: dict[str, str]
     ) -> Iterator[Step[HardenWork] | Event]:
-        """Yield the step that sets and persists the goals, if one is needed, and warnings of their side effects.
+        """Compare the goals with the server and its files, and yield one step that sets and saves those that differ.
 
-        `live` has the server's present values. With --check, or with nothing to do, also yield the summary.
+        `live` has the server's present values, and gets those that it lacks. --masterauth adds a goal.
         Raise Failure if a change would lock someone out, block writes or connections, or lose data.
+        Yield findings on side effects and values that await a restart. With --check or no work, yield the summary too.
+        If the server has restarted since the last run, also have its record updated.
         """
         goals = [*goals, *self._masterauth_goal(context)]
         unread = [goal.name for goal in goals if goal.name not in live or guard.user_of(goal.name)]
@@ -213,38 +215,53 @@ class Harden(Operation[HardenWork]):
         differing = [goal for goal in goals if not goal.met_by(live[goal.name])]
         require_no_lockout(context, differing, self.set, only=self.only)
         unmet = [goal for goal in differing if goal.name not in file_only]
+        for_restart = [goal for goal in differing if goal.name in file_only]
         record = yield from _current_record(context, goals, unmet)
         unsaved = record.unsaved
         record.unsaved = sorted({*record.unsaved, *(goal.name for goal in unmet)})
         persistence = self._persistence(context, record)
         outcome = persistence.plan(goals)
         changes = [_change(goal.name, live[goal.name], goal.value) for goal in unmet]
-        # A value does the same harm when a restart sets it. Only the data's files have other rules then.
-        at_restart = [
-            _change(goal.name, live[goal.name], goal.value)
-            for goal in differing
-            if goal.name in file_only and goal.name not in DATA_FILES
-        ]
-        self._require_harmless(context, changes + at_restart)
-        self._require_own_data_files(context, {goal.name: goal.value for goal in differing})
-        turned = {
-            goal.name: goal.value for goal in goals if goal in unmet or goal.name in DATA_FILES.keys() - {"appendonly"}
-        }
-        require_files_that_stay(context, turned)
-        yield from check_comeback(context, [goal for goal in differing if goal.name in file_only])
-        yield from warn_of_side_effects(changes + at_restart)
-        yield from warn_of_new_address(context.server, changes + at_restart)
-        yield from warn_of_refused_reads(context.server, _by_canonical_names(changes))
-        yield from warn_of_skipped_writes(context.server, changes)
+        yield from self._check_goals(context, goals, live, unmet, for_restart)
+        for goal in for_restart:
+            if goal.name not in outcome.obstacles:
+                yield awaits_restart(context, goal.name, live[goal.name], goal.value)
         if context.run.check or not (changes or outcome.effects):
             yield from _report(len(changes), outcome, would=context.run.check)
         if changes or outcome.effects:
-            items = [os.fsencode(f"{change.subject} = {change.after}") for change in changes] + subjects(
-                outcome.effects
-            )
+            items = [os.fsencode(f"{change.subject} = {change.after}") for change in changes]
+            items += subjects(outcome.effects)
             work = SettingsChange(goals, live, persistence, unsaved, file_only)
             undo_by = UndoBy("settings")
             yield Step(work, [*changes, *outcome.effects], idempotent=False, undo_by=undo_by, items=items)
+
+    def _check_goals(
+        self,
+        context: PlanContext,
+        goals: Sequence[Goal],
+        live: Mapping[str, str],
+        unmet: Sequence[Goal],
+        for_restart: Sequence[Goal],
+    ) -> Iterator[Finding]:
+        """Raise Failure if the new values would do harm, now or at the next restart, and warn of their side effects.
+
+        Of all the `goals`, `unmet` are to be set live, and `for_restart` go into the file alone.
+        `live` has the server's present values.
+        """
+        now = [_change(goal.name, live[goal.name], goal.value) for goal in unmet]
+        # A value does the same harm when a restart sets it. Only the data's files have other rules then.
+        later = [_change(goal.name, live[goal.name], goal.value) for goal in for_restart if goal.name not in DATA_FILES]
+        self._require_harmless(context, now + later)
+        self._require_own_data_files(context, {goal.name: goal.value for goal in (*unmet, *for_restart)})
+        places = DATA_FILES.keys() - {"appendonly"}
+        require_files_that_stay(
+            context, {each.name: each.value for each in goals if each in unmet or each.name in places}
+        )
+        yield from check_comeback(context, for_restart)
+        yield from warn_of_side_effects(now + later)
+        yield from warn_of_new_address(context.server, now + later)
+        yield from warn_of_refused_reads(context.server, _by_canonical_names(now))
+        yield from warn_of_skipped_writes(context.server, now)
 
     def _require_harmless(self, context: PlanContext, changes: Sequence[Change]) -> None:
         """Raise Failure if the changes would block writes or connections, evict keys, or spoil the AOF's next load.
@@ -318,12 +335,12 @@ class Harden(Operation[HardenWork]):
     ) -> Generator[Finding, None, tuple[list[Goal], list[str]]]:
         """Return the goals to work on, and the names of those among them that go into the file alone.
 
-        With --at-restart, only the goals of --set and redis_config stay.
+        With --at-restart, only the goals of --set and redis_config stay. Raise Failure if one is unsafe to start with.
         Without it, a goal that needs a restart is dropped, and a finding is yielded for it.
         """
         if self.at_restart:
             asked = [goal for goal in goals if goal.exact]
-            yield from plan_at_restart(context, asked, live, allow_eviction=self.allow_eviction)
+            yield from check_values(context, asked, live, allow_eviction=self.allow_eviction)
             return asked, [goal.name for goal in asked if not goal.met_by(live[goal.name])]
         fixed = [
             goal for goal in goals if not goal.met_by(live[goal.name]) and needs_restart(goal.name, context.server)
