@@ -177,7 +177,7 @@ class StepRunner:
         """Run one item of the loop, with failed_when, until and retries. Return each host's last outcome.
 
         `due` maps each host to its item. An attempt is shown only after its conditions are tested.
-        An attempt that changed nothing is dropped from the report if it is retried.
+        An attempt that is retried stays in the report as "changed" if it changed something, and is dropped otherwise.
         """
         engine = self._engine
         outcomes: dict[Host, Outcome] = {}
@@ -188,13 +188,15 @@ class StepRunner:
             due = {host: due[host] for host, delay in verdicts.items() if delay is not None}
             superseded = [result for host in due for result in outcomes[host].results]
             cause = next((f" ({result.message})" for result in superseded if result.failed), "")
-            for result in superseded:
-                result.status = "changed" if result.changes else result.status
             without_effect = [result for result in superseded if not result.changes]
             engine.withdraw(without_effect)
             if self._serial:
                 self._serial.rollouts[self._key].forget(superseded)
             held.show(without=without_effect)
+            for result in superseded:
+                if result.changes:  # it stays in the report, where only the last attempt may fail the run
+                    result.message = f"a failed attempt: {result.message}" if result.failed else result.message
+                    result.status = "changed"
             if not due:
                 break
             engine.observer.note(

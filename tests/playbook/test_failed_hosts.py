@@ -86,6 +86,14 @@ def test_a_copy_that_fails_at_each_attempt_is_not_followed_by_the_delete(play, s
     assert db.dbsize() == 1
 
 
+def test_a_failed_attempt_that_changed_something_is_shown_as_failed(play, sandbox, server, db):
+    db.mset({"key": 1, "other": 1})
+    sandbox.server(name="target").call("SET", "key", "a conflict")
+    copy = {"copy": {"match": "*", "to": "target"}, "retries": 1, "delay": 0}
+    first_attempt, _ = play({"hosts": server.name, "tasks": [copy]}).text.split("trying again")
+    assert f"failed: [{server.name}]" in first_attempt
+
+
 def test_a_step_that_fails_through_a_replica_holds_up_a_later_play_on_its_primary(play, sandbox, server, db, replica):
     sandbox.server(name="other")
     sandbox.server(name="target").call("SET", "key", "a conflict")
