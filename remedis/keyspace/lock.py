@@ -68,7 +68,10 @@ class Lock:
             self.release()
             try:
                 # Each node counts only its own subscribers, and any node can fail over.
-                if all(self._take_on(primary) for primary in primaries):
+                for primary in primaries:
+                    if not self._take_on(primary):
+                        break
+                else:
                     return None
             except CommandError as refusal:
                 if not refusal.forbidden:
@@ -77,7 +80,7 @@ class Lock:
                 return Finding(
                     "no-lock",
                     "warning",
-                    self._channel,
+                    primary.endpoint.address,
                     "cannot tell whether another run is at work here: "
                     "this user needs SUBSCRIBE, PUBSUB and the channels remedis:*, and CLIENT on a full server",
                 )

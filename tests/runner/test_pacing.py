@@ -176,6 +176,7 @@ def test_a_user_who_cannot_lock_is_warned_and_served(sandbox):
     outcome = run("trim", server, *KEEP_TEN)
     assert outcome.code == 0
     assert list(outcome.findings) == ["no-lock"]
+    assert outcome.findings["no-lock"]["subject"].endswith(f":{server.port}")
     assert client(server).llen("log") == 10
 
 
