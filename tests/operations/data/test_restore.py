@@ -188,3 +188,8 @@ def test_small_keys_share_their_round_trips(server, db, save, restore):
     assert restore("--budget", "50ms").result["counts"]["keys"] == 3000
     assert calls(server)["time"] < 3000  # two for each batch
     assert snapshot(db) == before
+
+
+@pytest.mark.parametrize("flag", ["--db", "--from-db"])
+def test_all_databases_need_no_flag(restore, flag):
+    assert "leave it out to restore all" in restore(flag, "all").text

@@ -6,7 +6,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from remedis.archive.reader import RunPart, open_for_reading
 from remedis.core.destinations import check_destination
@@ -74,6 +74,14 @@ class Restore(DatabaseOperation[RestoreStep]):
     unfinished: bool = Field(False, description="Accept an archive whose run was killed, or that was cut short.")
     allow_stall: bool = Field(False, description="Also restore strings and elements that are too big to go gently.")
     csv: File | None = Field(None, description="Write every conflict and other finding here, however many there are.")
+
+    @field_validator("db", "from_db", mode="before")
+    @classmethod
+    def _is_one_database(cls, given: object) -> object:
+        """Return the value as it is, but raise ValueError for `all`, which other tasks take and this one does not."""
+        if given == "all":
+            raise ValueError("takes the number of one database; leave it out to restore all")
+        return given
 
     @model_validator(mode="after")
     def _has_one_source(self) -> Self:
