@@ -253,3 +253,20 @@ def test_a_sentinel_in_a_failover_does_not_fail_a_rotation_that_is_finished():
         wait_until(awaits_the_promotion, "Sentinel has chosen the replica", 120)
         group.run("--finish")
         assert group.accepting(OLD) == []
+
+
+def test_a_finish_that_fails_after_the_drop_says_so_and_a_rerun_succeeds():
+    with Rotating("plain") as group:
+        group.run()
+        group.deploy()
+        primary, replica = group.servers
+        primary.call("ACL", "SETUSER", "default", "-psync", "-sync")
+        primary.call("CLIENT", "KILL", "TYPE", "replica")
+        outcome = remedis(*group.words("--finish", "--persist", "none", "--recover-for", "0s"))
+        assert outcome.code == 1
+        assert group.accepting(OLD) == []
+        assert "began to drop the old password" in outcome.text
+        primary.call("ACL", "SETUSER", "default", "+@all")
+        replica.call("REPLICAOF", "NO", "ONE")  # a new REPLICAOF connects at once
+        replica.call("REPLICAOF", "127.0.0.1", primary.port)
+        group.run("--finish")

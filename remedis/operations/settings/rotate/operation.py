@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
@@ -26,6 +26,7 @@ from remedis.toolkit.groups.survey import GaveUp, look, wait_for
 from remedis.toolkit.groups.whole import absentee, command_for, look_at_all
 
 _MOST_SETBACKS = 5
+_DROP_BEGUN = "began to drop the old password"
 _CLIENT_COLUMNS: dict[str, ColumnKind] = {"address": "text", "name": "text", "connections": "count"}
 
 Stage = Callable[[Rotation], Sequence[Action]]
@@ -73,6 +74,15 @@ class Rotate(Operation[Action]):
         if self.certificates:
             yield from plan_reload(context)
             return
+        with _telling_of_the_drop(context):
+            yield from self._plan_password(context)
+
+    def _plan_password(self, context: PlanContext) -> Actions:
+        """Yield the steps of this run's two stages, with a check of the first between them, and warnings on clients.
+
+        Before the first step that drops the old password, note in the job that this has begun.
+        Raise Failure if a member is down, or if --finish comes while the old password is still needed.
+        """
         if context.job.plans > 1:  # a server may be restarting
             with suppress(GaveUp):
                 yield from wait_for(context, absentee)
@@ -96,20 +106,24 @@ class Rotate(Operation[Action]):
         yield from (step.as_step() for step in first)
         if second:
             yield Confirm(self.persist, self._stages[:1]).as_step()
+        if self.finish and rotation.accepts_old:
+            context.job.finished.add(_DROP_BEGUN)
         yield from (step.as_step() for step in second)
 
     def apply(self, work: Action, context: ApplyContext) -> Iterator[Event]:
         """Run the action, and raise Failure at its first critical finding."""
-        for event in work.run(context):
-            if isinstance(event, Finding) and event.severity == "critical":  # the next stage rests on this one
-                raise Failure(f"{event.subject}: {event.message}")
-            yield event
+        with _telling_of_the_drop(context):
+            for event in work.run(context):
+                if isinstance(event, Finding) and event.severity == "critical":  # the next stage rests on this one
+                    raise Failure(f"{event.subject}: {event.message}")
+                yield event
 
     def verify(self, context: PlanContext) -> Iterator[Event]:
         """Wait for the group's links, confirm the stages with fresh logins, and report which passwords still work."""
         if self.certificates:
             return
-        rotation = _confirmed(context, (yield from wait_for(context, _unsound)), self.persist, self._stages)
+        with _telling_of_the_drop(context):
+            rotation = _confirmed(context, (yield from wait_for(context, _unsound)), self.persist, self._stages)
         servers = count(len(rotation.users), "server")
         user = f"the user {rotation.name}"
         saved = "live only" if self.persist == "none" else "saved"
@@ -162,6 +176,23 @@ class Confirm(Action):
         """Look at the group again, and confirm with fresh logins that the stages so far hold."""
         _confirmed(context, look(context), self.persist, self.stages)
         return iter(())
+
+
+@contextmanager
+def _telling_of_the_drop(context: PlanContext) -> Iterator[None]:
+    """Add to a Failure in the block that clients may be shut out, if the job has begun to drop the old password.
+
+    A TransientError passes as it is, so that the runner recovers from it.
+    """
+    try:
+        yield
+    except Failure as failure:
+        if isinstance(failure, TransientError) or _DROP_BEGUN not in context.job.finished:
+            raise
+        raise Failure(
+            f"{str(failure).rstrip('.')}. This run {_DROP_BEGUN}, so servers may refuse it already. "
+            "Once the cause is cured, run rotate --finish again"
+        ) from None
 
 
 def _confirmed(context: PlanContext, group: Group, persist: Persist, stages: Sequence[Stage]) -> Rotation:
