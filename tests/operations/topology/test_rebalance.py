@@ -320,4 +320,6 @@ def test_a_classic_move_warns_of_a_source_that_runs_scripts(cluster):
     flags = ["--drain", address(source), "--method", "classic", "--check"]
     assert "scripts-at-risk" not in rebalance(source, *flags).findings
     client(source).eval("return redis.call('INCR', KEYS[1])", 1, key)
-    assert "scripts-at-risk" in rebalance(source, *flags).findings
+    assert "may be only remedis's own" in rebalance(source, *flags).findings["scripts-at-risk"]["message"]
+    client(source).evalsha(client(source).script_load("return 2"), 0)
+    assert "remedis's own" not in rebalance(source, *flags).findings["scripts-at-risk"]["message"]

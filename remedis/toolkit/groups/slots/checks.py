@@ -78,11 +78,13 @@ def _scripts_at_risk(source: Member, target: Member) -> Iterator[Finding]:
 
     While a slot is open, a script fails at the first key that the source lacks, and its earlier writes stay.
     """
-    if {"eval", "evalsha", "fcall"} & source.server.command_calls().keys():
+    if used := {"eval", "evalsha", "fcall"} & source.server.command_calls().keys():
+        # Tasks such as trim and copy send EVAL too, and the server's count does not say who has sent it.
+        whose = " by EVAL, which may be only remedis's own" if used == {"eval"} else ""
         cure = "Pause such clients" + ("" if atomic.obstacle(source, target) else ", or use --method atomic")
         message = (
-            "has run scripts. While a slot moves, a script that uses a key which is not among its KEYS, as job queues "
-            f"do, can fail half way and keep its earlier writes. {cure}"
+            f"has run scripts{whose}. While a slot moves, a script that uses a key which is not among its KEYS, as job "
+            f"queues do, can fail half way and keep its earlier writes. {cure}"
         )
         yield Finding("scripts-at-risk", "warning", source.name, message)
 
