@@ -234,8 +234,11 @@ class _Follower:
         Raise PlanAgain if a stream has ended, or a primary's replication id has changed.
         """
         for feed, primary in zip(self._feeds, self._context.keyspace.primaries, strict=False):
-            if head_of(primary.info("replication")).replication_id != feed.position.replication_id:
+            head = head_of(primary.info("replication"))
+            if head.replication_id != feed.position.replication_id:
                 raise PlanAgain
+            if feed.position.offset >= head.offset:
+                continue
             try:
                 feed.catch_up(primary)
             except Failure:
