@@ -198,6 +198,7 @@ class PlanContext:
         """Wait until no other run holds the lock `name` on these servers, and hold it for the `with` block.
 
         A check takes no lock. Nor is it taken again where this job holds it already.
+        If the server forbids locking, report a warning and go on without the lock.
         """
         wanted = {
             (name, server.endpoint): server for server in servers if (name, server.endpoint) not in self.job.turns
@@ -262,6 +263,7 @@ class PlanContext:
         """A regular expression for the keys that redis_protect covers, or None if it has no patterns.
 
         What is set for one member holds for the whole keyspace.
+        The first use reports a note for each host that is down or unlinked, and whose patterns are applied to be safe.
         """
         protection = self.run.shared(Protection, self.fleet, self.session.network)
         patterns, silent = protection.patterns_for(self.member_hosts, self.members)

@@ -83,6 +83,7 @@ class PlugIns:
     """The tasks that installed packages add, and a warning for each that cannot be used."""
 
     def __init__(self) -> None:
+        """Start with no tasks and no warnings."""
         self.tasks: dict[str, type[Operation[Any]]] = {}
         self.warnings: list[str] = []
 

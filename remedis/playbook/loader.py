@@ -41,6 +41,7 @@ class Loader:
     """The reader of a playbook's files. It reads each file once."""
 
     def __init__(self) -> None:
+        """Start with no file read, and with only the built-in tags: all, always and never."""
         self.texts: dict[Path, str] = {}
         self.tags = {"all", "always", "never"}
         self._documents: dict[Path, Any] = {}
@@ -149,7 +150,10 @@ class Loader:
         return [self._item(_with_short_names(source), around) for source in listed]
 
     def _item(self, source: Map, around: Inherited) -> Entry:
-        """Parse one entry of a list as a block, an include or a step. An import_tasks becomes a block."""
+        """Parse one entry of a list as a block, an include or a step. An import_tasks becomes a block.
+
+        The entry's tags are added to `tags`. Raise UsageError for an unknown keyword.
+        """
         inherited = inherit(around, source)
         self.tags |= inherited.tags
         if "block" in source:

@@ -34,7 +34,10 @@ def work_out(step: PlaybookStep, variables: Variables) -> LocalOutcome:
 
 
 def _debug(step: PlaybookStep, variables: Variables) -> LocalOutcome:
-    """Run a `debug` step, and return its message or its variable's value."""
+    """Return the outcome of a `debug` step, with its message or its variable's value, and secrets hidden.
+
+    A step with a verbosity above 0 is skipped. Raise UsageError if it has both msg and var.
+    """
     options = step.options
     if "msg" in options and "var" in options:
         raise UsageError(f"{options.place('var')}: debug takes msg or var, not both")

@@ -20,6 +20,7 @@ def notifying_of_failure(options: PlayOptions, engine: Engine) -> Iterator[None]
     """Post a notice to the --notify URLs if the block raises UsageError or Failure, or its report shows a failure.
 
     The exception is raised again afterwards. A check posts nothing.
+    The URLs are checked before the block runs, and a bad one raises UsageError.
     """
     check_urls(_urls(options))
     try:

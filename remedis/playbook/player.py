@@ -149,6 +149,7 @@ class Player:
         """Run an include, and return the hosts that have failed.
 
         Hosts that include the same file with the same item go through it together.
+        Each host gets a result in the report: which files it includes, that it has none, or why that is not known.
         """
         engine = self._engine
         step = include.step

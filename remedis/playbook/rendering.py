@@ -141,6 +141,7 @@ def partial_title(step: PlaybookStep, variables: Variables) -> str:
     """Return the step's rendered name, with `...` for each template that cannot be rendered, such as `item`."""
 
     def rendered(template: str) -> str | None:
+        """Return the template rendered with its secrets hidden, or None if it is invalid or needs an unknown value."""
         try:
             return str(shown(template, step.source.place("name"), "name", variables))
         except (UsageError, ValueNotKnown):

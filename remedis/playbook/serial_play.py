@@ -11,6 +11,7 @@ class SerialPlay:
     """The hosts that are still to come, and a rollout for each step and each item of its loop."""
 
     def __init__(self) -> None:
+        """Start before the first batch of hosts, with no rollout yet."""
         self.later: Sequence[Host] = ()
         self.rollouts: dict[Hashable, Rollout] = defaultdict(Rollout)
         self.times: dict[Hashable, list[float]] = defaultdict(list)  # of now(), whenever a rollout's step has run

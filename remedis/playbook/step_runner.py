@@ -140,6 +140,7 @@ class StepRunner:
         """Return each host's items of the loop.
 
         Report a host as skipped if its loop is empty, and as failed if its loop cannot be rendered.
+        Also keep a label for each item, with secrets hidden, for the step's heading.
         """
         items: dict[Host, Sequence[Any]] = {}
         ends: dict[Host, tuple[Status, str]] = {}
@@ -212,6 +213,7 @@ class StepRunner:
         """Test failed_when and until on an attempt. Return the seconds to wait before a retry, or None for no retry.
 
         failed_when sets or clears the outcome's failure. The outcome also fails when the retries are used up.
+        The number of the attempt is added to the outcome. A check does not retry once any step would change something.
         """
         source = self._step.source
         if all(result.status == "skipped" for result in outcome.results):
@@ -219,6 +221,10 @@ class StepRunner:
         outcome.more["attempts"] = attempt
 
         def verdict(keyword: str) -> bool | None:
+            """Return whether the conditions under `keyword` hold, with this attempt's result registered.
+
+            Return None if that is not known yet.
+            """
             result = {self._step.register: outcome.as_registered()} if self._step.register else {}
             return holds(conditions_of(source, keyword), self._variables(host, item).extended(facts=result), keyword)
 
@@ -240,6 +246,7 @@ class StepRunner:
         """Run the step once on each host in `due`, which maps a host to its item of the loop. Return their outcomes.
 
         now() gives all hosts the same time. Otherwise the members of a keyspace would differ, and each repeat the work.
+        Under `serial`, that time is recorded for the later batches of hosts.
         """
         moment = time.time()
         with self._facts.at(moment):
@@ -252,6 +259,7 @@ class StepRunner:
         """Render and run the step for each host in `due`, which maps a host to its loop item. Return their outcomes.
 
         A host is skipped if its condition is false, and fails if the step cannot be rendered for it.
+        Under `serial`, first tell the step's rollout which options now() would have given in the earlier batches.
         """
         variables = {host: self._variables(host, item) for host, item in due.items()}
         calls: dict[Host, Call] = {}
@@ -357,6 +365,7 @@ class StepRunner:
         """Return the Rollout that tracks this step and loop item across the batches of `serial`, or None for one batch.
 
         First add the hosts of this batch and of later ones to it, so that limits such as max_keys cover them all.
+        Also note whether the step uses a result that was read from a keyspace, and whether it registers one.
         """
         if not self._serial:
             return None
@@ -371,7 +380,10 @@ class StepRunner:
         return rollout
 
     def _uses_any(self, names: set[str], host: Host) -> bool:
-        """Return whether the step's loop or options depend on one of these variables."""
+        """Return whether the step's loop or options need one of these variables on this host.
+
+        They are rendered with those variables unknown. Any failure to render them counts as True.
+        """
         if not names:
             return False
         variables = with_unknown(self._variables(host), names | {"item"} if self._arguments.positions else names)
@@ -393,7 +405,11 @@ class StepRunner:
                     yield host, operation
 
     def _run_locally(self, host: Host, variables: Variables) -> Outcome:
-        """Run a step that needs no server: set its facts, make its pause, and report its outcome."""
+        """Run a step that needs no server: set its facts, make its pause, and report its outcome.
+
+        The host's passwords are hidden in the message. A fact that is made from a check's or a keyspace's result
+        is marked as such a result too.
+        """
         try:
             local = work_out(self._step, variables)
         except UsageError as error:

@@ -49,6 +49,7 @@ class _Validator:
     """A pass through the steps that runs none of them, with stand-ins for their results."""
 
     def __init__(self, book: Book, engine: Engine) -> None:
+        """Start with facts of its own, no file noted as written, and no need of confirmation."""
         self._book = book
         self._engine = engine
         self._facts = Facts(book)

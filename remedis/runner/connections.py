@@ -38,6 +38,7 @@ class KeptConnections:
     """The connections of a loop's last item, kept while the next has the same jobs and nothing has gone wrong."""
 
     def __init__(self) -> None:
+        """Start with no jobs and no connections kept."""
         self._shape: object = None
         self._jobs: list[JobSpec | Result] = []
         self._since = 0.0

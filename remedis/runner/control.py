@@ -14,6 +14,7 @@ class Control:
     """Whether a run is to stop, because of a signal or of --max-runtime."""
 
     def __init__(self) -> None:
+        """Start with no request to stop, and no time limit."""
         self.reason: StopReason | None = None
         self._deadline = float("inf")
         self._signalled = threading.Event()
@@ -29,7 +30,10 @@ class Control:
 
     @property
     def stopping(self) -> bool:
-        """Whether the run is to stop: after a signal, or at --max-runtime."""
+        """Whether the run is to stop: after a signal, or at --max-runtime.
+
+        Once the time is up, reading this sets `reason` and wakes whatever waits.
+        """
         if self.reason is None and time.monotonic() >= self._deadline:
             self.stop("max-runtime")
         return self.reason is not None

@@ -21,6 +21,7 @@ class DeposedCheck:
     """Asks a Sentinel about a watched primary that has no replica, which is how a deposed one looks."""
 
     def __init__(self, context: PlanContext) -> None:
+        """Keep the job's context. No Sentinel is looked for until `require_primary` needs one."""
         self._context = context
         self._sentinel_host: Host | None = None
         self._has_given_up = False

@@ -48,7 +48,10 @@ class Dispatcher:
         self.origins: dict[str, str] = {}  # the selected host through which each host with a result was found
 
     def run(self, assigned: Assignment) -> list[Result]:
-        """Run the jobs in the order that the task and --serial ask for. Return the results in the inventory's order."""
+        """Run the jobs in the order that the task and --serial ask for. Return the results in the inventory's order.
+
+        Also set `origins`, which says through which selected host each host with a result was found.
+        """
         first = next(iter(assigned.values()))
         if first.forks and "forks" not in self._request.settings.model_fields_set:
             self._forks = first.forks
@@ -121,6 +124,7 @@ class Dispatcher:
         """Run the jobs in --forks threads, and return their results. An item that is a result already is only shown.
 
         `all_at_once` lifts that limit, for jobs that must overlap. `selected` has all hosts of the run, by name.
+        A job waits for those that its `after` names. After an exception here, the whole run is asked to stop.
         """
         results: list[Result] = []
         jobs: dict[str, Future[Result]] = {}

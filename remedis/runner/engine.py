@@ -60,7 +60,10 @@ class Engine:
         return self
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
-        """Close the SSH connections, and record the run's results and its exit code in the history."""
+        """Close the SSH connections, and record the run's results and its exit code in the history.
+
+        With --yes, a run that ends in an error is entered in the history even if no task had begun.
+        """
         self._network.close()
         with closing(self._history):
             if error and self.settings.yes:  # nobody may be watching
@@ -96,6 +99,7 @@ class Engine:
         """Return a mapping from each selected host to the operation. Raise UsageError if no host is selected.
 
         A local task gets localhost alone. A composite task takes the hosts of its earlier run by default.
+        In both cases the engine's own fleet or settings are changed to match.
         """
         if operation.behaviour.scope is Scope.LOCAL:
             self._fleet = Fleet(None, [f"redis://{LOCALHOST}"])  # so that no inventory is needed
@@ -197,6 +201,7 @@ class Engine:
 
         A task with bounds is first planned on all hosts. After the jobs, its tables and files are delivered.
         `title` is its heading on the screen, and `approval` has the plans that its jobs make or must keep to.
+        Raise UsageError if it is unconfirmed. Enter the run in the history, and on success drop its stored goals.
         """
         first = next(iter(assigned.values()))
         self.origins = {}
@@ -285,6 +290,7 @@ class Engine:
 
         The hosts of later `serial` batches count too. The plan and its totals go into `approval`,
         so that the jobs which follow are held to them.
+        This batch's counts are also added to the step's rollout, for the later batches.
         """
         rollout = self.request.rollout or Rollout()
         later = {} if rollout.foreseen else rollout.later
@@ -327,7 +333,10 @@ class Engine:
             yield run
 
     def _run_jobs(self, assigned: Assignment, request: Request, run: Run, approval: Approval) -> list[Result]:
-        """Run the jobs of one task on these hosts, and return their results."""
+        """Run the jobs of one task on these hosts, and return their results.
+
+        First note the selected hosts in `run`. Afterwards, `origins` says through which of them each host was found.
+        """
         run.named = [host.name for host in assigned]
         run.selection = _selection(assigned, request)
         if request.rollout and request.rollout.hosts:
@@ -385,7 +394,10 @@ class Engine:
         return list(in_rolling_order(JobPlanner(assigned, self.fleet, self._network)))
 
     def _conclude(self, operation: Operation[Any], run: Run, results: list[Result]) -> None:
-        """Call the task's `conclude`, and show or deliver what it yields. A failed delivery adds a failed result."""
+        """Call the task's `conclude`, and show or deliver what it yields. A failed delivery adds a failed result.
+
+        If a step goes through its hosts in parts, a report file is first joined with that of the earlier parts.
+        """
         for item in operation.conclude(run, results):
             if isinstance(item, Table):
                 self.report.tables.append(item)

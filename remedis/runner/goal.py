@@ -16,6 +16,10 @@ class GoalKeeper:
     """One job's goal. Tasks that share a lock share the record, so the goal of the last one that wrote stands."""
 
     def __init__(self, operation: Operation[Any], context: PlanContext) -> None:
+        """Choose the name of the goal's record, and note whether the task has goals, by overriding `resolve_goal`.
+
+        The record is named after the task's lock, or after the task if it has none or sets `keeps_its_goal`.
+        """
         self._operation = operation
         self._context = context
         shared_name = f"goal:{operation.lock_name() or operation.task()}"
@@ -42,6 +46,7 @@ class GoalKeeper:
         """Record the goal in the state folder, before the job's first write.
 
         A job without a goal that shares another task's lock removes the goal stored under that lock.
+        A stored record's id is added to `run.goal_records`, so that it is removed once the task has succeeded.
         """
         context = self._context
         records = Records(self._context.run.state)

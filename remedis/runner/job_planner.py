@@ -36,6 +36,10 @@ class JobPlanner:
     """Yields a job for each server or keyspace, and a result for each host that needs none or is down."""
 
     def __init__(self, assigned: Mapping[Host, Operation[Any]], fleet: Fleet, network: Network) -> None:
+        """Note the selected hosts, their order, and whether their jobs are endless or must overlap.
+
+        No host is asked anything until the planner is iterated.
+        """
         self._assigned = dict(assigned)
         self.endless = any(operation.behaviour.endless for operation in assigned.values())
         self.all_at_once = self.endless or any(operation.behaviour.all_at_once for operation in assigned.values())

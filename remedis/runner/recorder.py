@@ -32,6 +32,7 @@ class Recorder:
         """Add an event to the result, up to the limit of its lists, and write any change to the audit log.
 
         With `planning`, a Tally goes to the counts that `start_over` resets before each new plan.
+        A finding replaces one with the same code and subject, and a table replaces one of the same name.
         """
         result = self.result
         match event:

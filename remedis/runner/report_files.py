@@ -15,6 +15,7 @@ class ReportFiles:
     """What each part of a step's hosts has put into each file, so that a later part does not overwrite it."""
 
     def __init__(self) -> None:
+        """Start with no file known."""
         self._parts: dict[Path, dict[frozenset[str], _Rows | MetricsFile | None]] = {}
 
     def add(

@@ -47,6 +47,7 @@ class Throttle:
 
         It needs one while a replica lags beyond --max-lag, or its lazy-free backlog has grown.
         Raise Stopped if the run is to end.
+        Calls that come soon after the last look check only for a stop.
         """
         self._control.sleep()
         if time.monotonic() - self._polled_at < self._period(written_to):
@@ -83,6 +84,7 @@ class _PrimaryHealth:
     """The health of one primary. Lag is the age of the oldest write that a replica has not confirmed."""
 
     def __init__(self, server: ReadOnlyServer) -> None:
+        """Start watching a primary, with no writes, replicas or lazy-free backlog seen yet."""
         self.has_replicas = False
         self._server = server
         self._offsets: deque[tuple[int, float]] = deque()
@@ -93,6 +95,7 @@ class _PrimaryHealth:
         """Return a reason to wait if a replica is syncing or more than `allowed` seconds behind, and otherwise None.
 
         `info` is the primary's INFO replication. After new writes, this sends WAIT, so that replicas report at once.
+        It also sets `has_replicas`, and remembers the offsets of our writes until all replicas have confirmed them.
         """
         replicas = replicas_in(info)
         self.has_replicas = bool(replicas)
@@ -120,6 +123,7 @@ class _PrimaryHealth:
         """Return a reason to wait if the lazy-free backlog in INFO `memory` has grown from above 0, or else None.
 
         Once it grows, wait until it is back where it was. A mere halt in its growth would let it creep up.
+        When None is returned, the present backlog becomes the size that later calls compare with.
         """
         backlog = int(memory.get("lazyfree_pending_objects", 0))
         if backlog > self._backlog > 0:

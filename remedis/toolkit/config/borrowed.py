@@ -88,6 +88,7 @@ def give_back(context: ApplyContext, server: ReadOnlyServer) -> list[Change]:
     """Put the borrowed settings back to their old values, and return those changes. Raise Failure if that fails.
 
     A setting that someone else has changed since stays as it is.
+    Afterwards the record of what was borrowed is removed.
     """
     if not (records := context.records.starting_with(server, _RECORD)):
         return []

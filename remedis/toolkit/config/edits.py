@@ -43,6 +43,7 @@ class Draft:
 
         A line in an included file is changed only for a goal of `harden`'s baseline where `may_edit(path)` is true.
         Otherwise a line at the end of the main file overrides it.
+        For `save` and client-output-buffer-limit, whose lines add up, outdated lines go and new ones are added.
         """
         main = self._configuration.main
         lines = self._configuration.all(goal.name)

@@ -29,9 +29,10 @@ class _DataFiles(NamedTuple):
 
     @classmethod
     def of(cls, server: ReadOnlyServer, changed: Mapping[str, str]) -> "_DataFiles":
-        """Return a server's files as they are once these settings have changed."""
+        """Return the paths of the dump that a server writes and of the file that it loads, once `changed` is set."""
 
         def setting(name: str) -> str:
+            """Return a setting's new value from `changed`, or else its live value on the server, or else ''."""
             return changed.get(name) or server.setting(name) or ""
 
         dump = PurePosixPath(setting("dir"), setting("dbfilename"))
@@ -71,7 +72,10 @@ def is_changed_alike(context: PlanContext, host: Host, other: Host) -> bool:
 
 
 def _neighbours(context: PlanContext, host: Host, server: ReadOnlyServer) -> Iterator[tuple[Host, ReadOnlyServer]]:
-    """Yield each other listed server on this one's machine that answers, with a connection to it."""
+    """Yield each other listed server on this one's machine that answers, with a connection to it.
+
+    One that does not answer is remembered, and is not tried again by this task.
+    """
     silent = context.run.shared(_silent_hosts)
     for other in context.fleet.usable:
         if other.name == host.name or other.name in silent or other.sentinel_service:

@@ -129,6 +129,7 @@ class Rights:
         """Return the rights that these ACL rules give, applied in order."""
 
         def make(rules: Iterable[str]) -> Selector:
+            """Return a new Selector with these rules applied. It starts with all channels if that is the default."""
             selector = Selector(channels={"&*"} if vocabulary.gives_channels else set())
             for rule in rules:
                 selector.take(spelt(rule), vocabulary)

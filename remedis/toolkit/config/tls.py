@@ -55,10 +55,15 @@ class TlsFiles:
         """Read the files that the settings name. Raise FileAccessError if one is unreadable, or Failure if damaged."""
 
         def path(name: str) -> str:
+            """Return the path in the setting `name`, with a relative one joined to `dir`, or '' if it is not set."""
             value = setting(name)
             return str(PurePosixPath(setting("dir") or "", value)) if value else ""
 
         def shown(kind: str) -> Shown:
+            """Read the certificate in the setting KIND-cert-file, and return it with the CAs and its key's path.
+
+            `kind` is "tls" or "tls-client".
+            """
             file = path(f"{kind}-cert-file")
             # OpenSSL completes a chain from the CA file.
             return Shown(file, path(f"{kind}-key-file"), [*certificates_in(machine, file), *authorities])
@@ -90,6 +95,10 @@ def settings_at_start(files: ConfigFiles, server: ReadOnlyServer) -> Setting:
     """Return a function that gives a setting as the server would have it after a restart."""
 
     def setting(name: str) -> str | None:
+        """Return a setting's value by the command line and the files, or None if they do not name it.
+
+        The live value stands in for a relative or missing `dir`, and where the command line cannot be read.
+        """
         value = files.at_start(name)
         if name == "dir":
             return value if value and value.startswith("/") else server.setting(name)

@@ -206,6 +206,7 @@ class ChangeUsers(Action):
         """Set the users on the running server, bring its requirepass up to date, and save them. Yield each change.
 
         Raise Failure if the server refuses a change. If the users cannot be saved, yield a critical finding.
+        Without file access, first record in the state folder that the users are unsaved, in case the run is killed.
         """
         users = self.users
         server = context.writable(self.users.member.server)
@@ -263,7 +264,10 @@ class ChangeUsers(Action):
         yield from events
 
     def _save_blindly(self, context: ApplyContext) -> Iterator[Event]:
-        """Save the users without file access, by the planned ACL SAVE or CONFIG REWRITE."""
+        """Save the users without file access, by the planned ACL SAVE or CONFIG REWRITE.
+
+        Then remove the record that they are unsaved, and yield the change.
+        """
         (save,) = self.saving
         server = self.users.member.server
         if isinstance(save, Change) and save.after == "ACL SAVE":

@@ -43,6 +43,7 @@ class Departures:
         source, target = lane.reader.keyspace, lane.sink.keyspace
 
         def places(keys: set[bytes]) -> Iterator[tuple[int, str]]:
+            """Return the source's database and the address of the key's primary, once for each of these keys."""
             return ((source.db, source.primary_of(key).endpoint.address) for key in keys)
 
         for keys in map(chosen, lane.claims.pages()):

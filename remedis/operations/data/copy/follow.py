@@ -84,7 +84,10 @@ class _Follower:
     """
 
     def __init__(self, options: "Copy", context: ApplyContext, journal: CopyJournal, resources: ExitStack) -> None:
-        """Start with nothing attached. The caller closes `resources` to end the streams and any unfinished big key."""
+        """Start with nothing attached. The caller closes `resources` to end the streams and any unfinished big key.
+
+        The job's first follower also notes the run ids of the target's primaries, to notice a later restart.
+        """
         self._options = options
         self._context = context
         self._journal = journal
@@ -245,7 +248,10 @@ class _Follower:
                 raise PlanAgain("the replica's stream keeps ending") from None
 
     def _take_changes(self) -> None:
-        """Queue the changes that the streams have shown, waiting briefly if idle. Raise Flushed after a flush."""
+        """Queue the changes that the streams have shown, waiting briefly if idle. Raise Flushed after a flush.
+
+        Also note how far each stream has been read. Begin a pass over all keys if a stream says that any may differ.
+        """
         now = time.monotonic()
         has_work = self._pass or self._big_work or any(due <= now for due in self._big_keys.values())
         self._arrived.wait(0 if has_work or self._changed else TICK / 2)
@@ -492,6 +498,10 @@ class _Follower:
         lane = self._lane(db)
 
         def report(key: bytes, what: str) -> None:
+            """Count a differing key as protected, extra (only in the target, and not our copy) or different.
+
+            For a different one, also keep `what`, the description of the difference, in `found`.
+            """
             is_extra = what == ONLY_IN_TARGET and not lane.claims.of([key])
             name = "protected" if lane.sink.context.protects(key) else "extra_keys" if is_extra else "different_keys"
             counts[name] += 1

@@ -310,6 +310,7 @@ class _Planner(PagePlanner):
         """Read a page of the source's keys, and yield the steps that copy them to the target.
 
         Also yield findings for conflicts, for named keys that are missing, and for protected or reserved names.
+        A check lists the keys that the target lacks without reading them, and reads the others only if it may.
         """
         context, options = self._context, self._options
         keys = yield from without_drafts(context.keyspace, list(dict.fromkeys(page.keys)))

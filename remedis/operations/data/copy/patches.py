@@ -76,7 +76,11 @@ class Patch:
         return [item for items in self._held.named(names) for item in items]
 
     def _stream(self) -> Generator[Progress, None, bool]:
-        """Update a stream's entries and groups in place. Return False if it must be copied whole instead."""
+        """Update a stream's entries and groups in place. Return False if it must be copied whole instead.
+
+        New entries are appended, and those that the source has trimmed are removed. It cannot be done in place if
+        someone else has changed the target's groups or added entries, or if pending entries would be lost.
+        """
         key = self._key
         keyspace = self._keyspace
         builder = self._sink.builder

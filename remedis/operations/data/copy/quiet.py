@@ -8,6 +8,7 @@ class QuietSources:
     """The last change on any source of a run, and the sources that have been compared with the target since."""
 
     def __init__(self) -> None:
+        """Start as if a source had just changed, with none compared yet."""
         self.changed_at = time.monotonic()
         self.compared_after: dict[str, float] = {}  # by source: `changed_at` when its comparison began
 

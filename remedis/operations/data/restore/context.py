@@ -62,6 +62,7 @@ class RestoreContext:
         """Return the work that restores a key which the server lacks.
 
         For a list, it leaves out batches that were archived twice, or that an earlier restore has put back.
+        Those that were archived twice are also dropped from `entry.parts`.
         """
         newest = entry.parts[0]
         earlier = self.journal.mark(entry)

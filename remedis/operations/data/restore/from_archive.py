@@ -49,6 +49,7 @@ class ArchivePlan:
     _sink: KeyspaceSink  # of the database in use
 
     def __init__(self, options: "Restore") -> None:
+        """Build the filter of key names from the options. Every --key counts as not found until it is seen."""
         self._options = options
         self._chooses = options.name_filter()
         self._done = self._total = 0
@@ -127,6 +128,7 @@ class ArchivePlan:
         """Yield the steps that restore the chosen keys of one archived page of small keys, in bulk where possible.
 
         Keys that have expired, are protected, are not approved or are in conflict are then handled one by one.
+        The page's keys count towards the progress, and the chosen ones are noted as found.
         """
         page, indexes = archived.saved.page, archived.indexes
         self._done += len(indexes)
@@ -440,7 +442,10 @@ class ArchivePlan:
 
 
 def apply(work: tuple[RestoreContext, KeyRestore | GroupRestore], context: ApplyContext) -> Iterator[Event]:
-    """Put back one key's elements, or one consumer group, and yield the progress and the findings."""
+    """Put back one key's elements, or one consumer group, and yield the progress and the findings.
+
+    However it ends, a key's work is marked as `resumed`, so that a retry knows that part of it may be done.
+    """
     restore, job = work
     if isinstance(job, GroupRestore):
         yield from restore_group(job, restore, context.keyspace)

@@ -154,6 +154,7 @@ class DumpPlan:
         """Open and return the dumps. Raise Failure if they changed since the plan, or may be another keyspace's.
 
         For a backup, yield a note that says which one is used.
+        Also keep the slots that each of its shards owned, for `_key_filter`.
         """
         options, context = self._options, self._context
         if options.rdb:
@@ -205,6 +206,7 @@ class DumpPlan:
         slots = self._slots.get(dump.path)
 
         def is_wanted(db: int, key: bytes) -> bool:
+            """Return whether the options choose this key. Count and reject a chosen one outside the shard's slots."""
             if from_db not in (None, db) or (chooses and not chooses(key)):
                 return False
             if slots and slot_of(key) not in slots:

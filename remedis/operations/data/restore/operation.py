@@ -186,6 +186,7 @@ class Restore(DatabaseOperation[RestoreStep]):
         """Yield the steps that restore the keys of the archive, or of the dumps.
 
         Warn if a new plan starts over after an earlier one has begun to write.
+        Yield a critical finding if the keyspace is flushed meanwhile. With --csv, store every finding.
         """
         if self.archive and not self._reads_dumps:
             yield Bookkeeping(lambda _: create_journal(context.run.state))

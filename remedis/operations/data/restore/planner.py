@@ -31,7 +31,10 @@ class KeyPlanner:
     """Plans one key that is on the server. It yields events, and the work if there is any."""
 
     def __init__(self, restore: RestoreContext, entry: ArchivedKey, length: int, *, merge: bool) -> None:
-        """Read how far an earlier restore came with this key. `length` is the key's length on the server now."""
+        """Read how far an earlier restore came with this key. `length` is the key's length on the server now.
+
+        Also decide whether adding to it needs --merge, as it does if the archived key was deleted and exists again.
+        """
         self._restore = restore
         self._keyspace = restore.keyspace
         self._entry = entry
@@ -171,6 +174,8 @@ class KeyPlanner:
         """Yield the work for the part of a list that is not back, or a conflict, or a tally if it is complete.
 
         Warn if repeated values make it uncertain how much is back.
+        Batches that never left the list are dropped from the entry. Raise Failure if an unconfirmed push
+        may still arrive.
         """
         entry = self._entry
         entry.parts = parts_that_left(self._restore.reader, entry.parts)

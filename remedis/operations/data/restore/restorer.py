@@ -25,6 +25,7 @@ class Restorer:
     """Writes an archive's keys into one keyspace."""
 
     def __init__(self, restore: RestoreContext, keyspace: Keyspace) -> None:
+        """Take the archive, the journal and the limits of batches from `restore`. `keyspace` is where it writes."""
         self.reader = restore.reader
         self.journal = restore.journal
         self.presence = restore.presence
@@ -64,6 +65,7 @@ class Restorer:
         """Push a list's archived elements back, the newest batch first, each to the end of the list that it left.
 
         A push is not safe to repeat, so each is recorded in the journal before and after it is sent.
+        It goes on from `work.mark`, updates that and `work.added`, and yields progress after each push.
         """
         entry = work.entry
         mark = work.mark
@@ -98,6 +100,7 @@ class Restorer:
         """Add the archived elements to a key that is no list, skipping the batches that were sent before.
 
         Yield progress, and a warning if the server cannot set the TTLs of a hash's fields.
+        `work.added` and `work.passed` are kept up to date, so that a retry goes on from there.
         """
         entry = work.entry
         kind = work.entry.parts[0].type
@@ -195,7 +198,11 @@ class Restorer:
             self._headroom.require(size_of(items) + _ELEMENT_OVERHEAD * len(items))
 
     def _progress(self, work: KeyRestore, length: int) -> Progress:
-        """Return the progress of one key's restore. `length` is the key's length now."""
+        """Return a Progress event that says how many of the key's missing elements have been added.
+
+        It also carries the change so far, from the key's length before the restore to `length`, and a count of one key.
+        The runner records those if the step ends here.
+        """
         key, kind = work.entry.key, work.entry.parts[0].type
         so_far = restored(key, kind, work.before, length)
         return Progress(show(key), min(work.added, work.missing), work.missing, UNITS[kind], so_far)

@@ -143,7 +143,11 @@ class Harden(Operation[HardenWork]):
                 raise UsageError(f"{editing} needs ansible_connection (local or ssh), which {host.name} lacks")
 
     def plan(self, context: PlanContext) -> Iterator[Step[HardenWork] | Event]:
-        """Yield the steps that give back borrowed settings, and then make and save the wanted ones, or undo a run."""
+        """Yield the steps that give back borrowed settings, and then make and save the wanted ones, or undo a run.
+
+        Raise Failure if a change would do harm, or the server lacks a setting that was asked for.
+        Yield findings for peers that the inventory lacks, and for a server that hides CONFIG.
+        """
         if borrowed := still_borrowed(context, context.server):  # or they would pass for the server's own
             yield Step(GiveBack(context.server, borrowed), borrowed, idempotent=False, undo_by=UndoBy("settings"))
         if self.undo:
@@ -372,6 +376,7 @@ class Harden(Operation[HardenWork]):
         """Store the undo record, set the unmet goals live, and persist those that the server has accepted.
 
         Yield each change, a finding for each value that the server refuses or adjusts, and a summary.
+        Before saving, wait for a newly enabled AOF to be written. At the end, store the server's updated record.
         """
         record = work.persistence.record
         goals = []

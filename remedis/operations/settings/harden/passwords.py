@@ -24,6 +24,7 @@ def require_no_lockout(context: PlanContext, unmet: list[Goal], asked: Mapping[s
         return
 
     def change_of(host: Host) -> LoginChange:
+        """Return the login settings, such as requirepass and masterauth, that this run is to give a host."""
         return LoginChange(settings=_login_settings([g for g in goals_for(host, asked) if not only or g.name in asked]))
 
     group = look(context)

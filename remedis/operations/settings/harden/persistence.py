@@ -121,6 +121,7 @@ class BlindRewrite(LiveOnly):
         """Run the planned ACL SAVE and CONFIG REWRITE. A refusal becomes an obstacle in the outcome.
 
         The outcome warns that the rewritten file may show its passwords to all.
+        `undo` is marked as rewritten and stored first. The goals that were saved are marked so in the record.
         """
         outcome = self.plan(goals)
         server = context.server
@@ -170,7 +171,10 @@ class FileEdit(LiveOnly):
         return outcome
 
     def apply(self, goals: Sequence[Goal], undo: Undo, context: ApplyContext) -> PersistOutcome:
-        """Back up and edit the files, and plan again after a concurrent edit. A failed write becomes an obstacle."""
+        """Back up and edit the files, and plan again after a concurrent edit. A failed write becomes an obstacle.
+
+        Return the outcome with the diffs. Note the backups in `undo`, and mark the saved goals in the record.
+        """
         files = self.files
         outcome = self.judge(goals, [], {})
         with context.machine.lock:
@@ -258,6 +262,8 @@ class CheckedRewrite(FileEdit):
         """Back up the file, run CONFIG REWRITE, and put the old text back if the rewrite did harm.
 
         Harm or a failed rewrite becomes an obstacle in the outcome.
+        Return that outcome, note the backup in `undo`, and mark the saved goals in the record.
+        If the rewrite could not be checked, edit the files instead.
         """
         files = self.files
         server = context.server

@@ -28,6 +28,7 @@ def require_replicas(server: ReadOnlyServer, changes: Sequence[Change]) -> None:
     lags = [int(replica["lag"]) for replica in replicas_in(replication) if replica["state"] == "online"]
 
     def in_step(settings: Mapping[str, str]) -> int:
+        """Return how many online replicas lag by no more than the min-replicas-max-lag of these settings."""
         return sum(lag <= int(settings["min-replicas-max-lag"]) for lag in lags)
 
     if in_step(now) >= replicas_needed(now) and in_step(then) < replicas_needed(then):

@@ -119,7 +119,11 @@ class Rotate(Operation[Action]):
                 yield event
 
     def verify(self, context: PlanContext) -> Iterator[Event]:
-        """Wait for the group's links, confirm the stages with fresh logins, and report which passwords still work."""
+        """Wait for the group's links, confirm the stages with fresh logins, and report which passwords still work.
+
+        Raise Failure if a link stays down or a login fails, and PlanAgain if a stage has been undone.
+        With --certificates it does nothing.
+        """
         if self.certificates:
             return
         with _telling_of_the_drop(context):

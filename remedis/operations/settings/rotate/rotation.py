@@ -42,6 +42,7 @@ class Rotation:
         """Read the group's logins. Raise Failure if the inventory gives its servers different ones.
 
         In a group with Sentinels, also refuse a new password that has a space or a quote.
+        An unlisted server without a password goes into `left_open` and gets none, if the others' password is replaced.
         """
         self.group = group
         self._context = context
