@@ -49,6 +49,14 @@ class ConditionalWrite:
         return self.heavy or sum(sum(map(len, some)) for some in values) > 2 * MAX_BATCH_BYTES
 
 
+def still_expires(keyspace: Keyspace, key: bytes, at: int, slack_ms: int) -> tuple[Command, Between]:
+    """Return a guard that holds if the key still expires within `slack_ms` of `at`, in milliseconds since 1970."""
+    if keyspace.offers("pexpiretime"):
+        return ("PEXPIRETIME", key), Between(at - slack_ms, at + slack_ms)
+    left = at - keyspace.primary_of(key).now_ms()
+    return ("PTTL", key), Between(max(0, left - slack_ms - 1000), left + slack_ms)  # time passes until the write
+
+
 def write_conditionally(keyspace: Keyspace, changes: Sequence[ConditionalWrite]) -> list[bool]:
     """Make each change only if its key still holds what was read. Return for each whether it was made."""
     return [outcome is not None for outcome in run_conditionally(keyspace, changes)]

@@ -22,6 +22,21 @@ def proxy(server):
         yield proxy
 
 
+@pytest.mark.parametrize(("ttl_of_the_application", "least"), [(None, 4900), (90_000, 89_000)])
+def test_a_longer_ttl_replaces_only_the_one_that_the_split_gave(
+    split, server, db, proxy, ttl_of_the_application, least
+):
+    target = f"u:{field(0)}"
+    load(server, 1)
+    db.expire(SOURCE, 100)
+    split("copy", *begin("string"))
+    db.pipeline().hset(SOURCE, field(0), "new").set(target, "new", keepttl=True).expire(SOURCE, 5000).execute()
+    if ttl_of_the_application:
+        proxy.before("PEXPIREAT", lambda: db.expire(target, ttl_of_the_application))
+    assert splitter("--url", proxy.url)("copy").code == 0
+    assert db.ttl(target) > least
+
+
 def make_again(db):
     db.pipeline().delete(SOURCE).hset(SOURCE, "new:a", '{"n":1}').execute()
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from remedis.core.errors import Failure
 from remedis.core.results import Finding
 from remedis.framework.events import Changes, Event, Pause, Progress, Tally
+from remedis.framework.operation import PlanAgain
 from remedis.keyspace.keyspace import Keyspace
 from remedis.operations.data.split.comparer import FieldState
 from remedis.operations.data.split.first_copy import NewFields
@@ -354,6 +355,7 @@ class Reconciler:
         """Lengthen or remove the TTLs that we gave to targets which the application has written since.
 
         Such a target must not expire by our old TTL once the source's has been extended or removed.
+        Raise PlanAgain if one keeps that TTL, as a busy key can where WATCH must replace scripts.
         """
         given = {}
         for state in states:
@@ -361,12 +363,14 @@ class Reconciler:
             new = self._writer.expiry_of_key(state.cell)
             if old and state.action == "updated" and not state.foreign and (new is None or new > old):
                 given[state.cell.place.key] = state.cell, old
-        expiries = zip(given.values(), self.comparer.targets.expiries(list(given)), strict=True)
-        cells = [cell for (cell, old), actual in expiries if actual and abs(actual - old) < CLOCK_ERROR_MS]
-        for batch in self._updates.split(cells):
-            made = self._writer.set_ttls(batch)
-            yield from _effects("updated", [cell.place.key for cell, ok in zip(batch, made, strict=True) if ok])
+        for batch in self._updates.split(list(given.values())):
+            made = self._writer.replace_ttls(batch)
+            yield from _effects("updated", [cell.place.key for (cell, _), ok in zip(batch, made, strict=True) if ok])
             self._keyspace.await_replicas()
+            missed = {cell.place.key: old for (cell, old), ok in zip(batch, made, strict=True) if not ok}
+            expiries = zip(missed.values(), self.comparer.targets.expiries(list(missed)), strict=True)
+            if any(actual and abs(actual - old) < CLOCK_ERROR_MS for old, actual in expiries):
+                raise PlanAgain("a target was written while its TTL was being extended")
 
     def _ahead(self, source: Source, seen: SeenRows, *, in_bulk: bool) -> Iterator[_ScannedPage]:
         """Scan the source, and yield each page's new and changed fields. Mark the journal's rows in `seen`.

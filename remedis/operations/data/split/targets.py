@@ -1,14 +1,15 @@
-"""Writing the targets. Every write of a value is conditional on what was read."""
+"""Writing the targets. Every write is conditional on what was read."""
 
 from collections.abc import Sequence
 from itertools import chain
 from typing import Any, NamedTuple, cast
 
-from remedis.keyspace.conditional import ConditionalWrite, write_conditionally
+from remedis.keyspace.conditional import ConditionalWrite, still_expires, write_conditionally
 from remedis.keyspace.keyspace import Keyspace
 from remedis.operations.data.split.layouts import Content, Layout, Place
 from remedis.server.protocol import Command
 from remedis.toolkit.keys.reading.elements import add_element, element_is, write_element
+from remedis.toolkit.keys.transfer.whole_key import CLOCK_ERROR_MS
 
 
 class Cell(NamedTuple):
@@ -61,9 +62,16 @@ class TargetWriter:
             conditional.append(ConditionalWrite(cell.place.key, [*self._guards(cell.place, old), *more_guards], writes))
         return write_conditionally(self._keyspace, conditional)
 
-    def set_ttls(self, cells: Sequence[Cell]) -> list[bool]:
-        """Set or clear the TTL of each cell's key, and not its value. Return for each whether that took effect."""
-        return [reply == 1 for reply in self._keyspace.pipeline([self._ttl(cell)[0] for cell in cells])]
+    def replace_ttls(self, changes: Sequence[tuple[Cell, int]]) -> list[bool]:
+        """Set or clear the TTL of each cell's key, and not its value. Return for each whether that was done.
+
+        Each cell comes with its key's old expiry. A key that has got another one since is left alone.
+        """
+        conditional = []
+        for cell, old in changes:
+            guard = still_expires(self._keyspace, cell.place.key, old, CLOCK_ERROR_MS)
+            conditional.append(ConditionalWrite(cell.place.key, [guard], self._ttl(cell)[:1]))
+        return write_conditionally(self._keyspace, conditional)
 
     def expiry_of_key(self, cell: Cell) -> int | None:
         """Return when a target's key is to expire: with its field, or with the source if fields share the key."""

@@ -12,10 +12,8 @@ from remedis.core.text import count
 from remedis.framework.context import ApplyContext, PlanContext, Scope
 from remedis.framework.events import Changes, Effect, Event, Progress, Step, Tally
 from remedis.framework.operation import Impact, Operation
-from remedis.keyspace.conditional import ConditionalWrite, write_conditionally
-from remedis.keyspace.conditional_script import Between
+from remedis.keyspace.conditional import ConditionalWrite, still_expires, write_conditionally
 from remedis.keyspace.identity import KeyspaceIdentity
-from remedis.keyspace.keyspace import Keyspace
 from remedis.operations.runs.undo.net_ttls import EXACT_MS, net_ttls
 from remedis.server.protocol import Command
 from remedis.state.history import GivenTtls
@@ -129,7 +127,7 @@ class UndoTtls(Operation[GivenTtls]):
         """
         keyspace = context.keyspace
         writes = [
-            ConditionalWrite(key, [_still_ends(keyspace, key, at, work.slack_ms)], [_as_it_was(key, work.earlier)])
+            ConditionalWrite(key, [still_expires(keyspace, key, at, work.slack_ms)], [_as_it_was(key, work.earlier)])
             for key, at in work.expiries.items()
         ]
         done = list(compress(work.expiries, write_conditionally(keyspace, writes)))
@@ -155,14 +153,6 @@ class UndoTtls(Operation[GivenTtls]):
         if counts["gone_keys"]:
             said += f"; {counts['gone_keys']:,} gone already"
         return said + left_alone(counts)
-
-
-def _still_ends(keyspace: Keyspace, key: bytes, at: int, slack_ms: int) -> tuple[Command, Between]:
-    """Return a read command and the range that its reply is in if the key still expires within `slack_ms` of `at`."""
-    if keyspace.offers("pexpiretime"):
-        return ("PEXPIRETIME", key), Between(at - slack_ms, at + slack_ms)
-    left = at - keyspace.primary_of(key).now_ms()
-    return ("PTTL", key), Between(max(0, left - slack_ms - 1000), left + slack_ms)  # time passes until the write
 
 
 def _is_back(at: int, earlier: int | None, slack_ms: int, given: int) -> bool:
