@@ -240,10 +240,8 @@ class _Follower:
             head = head_of(primary.info("replication"))
             if head.replication_id != feed.position.replication_id:
                 raise PlanAgain
-            if feed.position.offset >= head.offset:
-                continue
             try:
-                feed.catch_up(primary)
+                feed.catch_up(primary, head.offset)
             except Failure:
                 raise PlanAgain("the replica's stream keeps ending") from None
 

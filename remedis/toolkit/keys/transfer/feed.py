@@ -133,14 +133,13 @@ class ChangeFeed(Generic[T]):
             self._since = None
             return pending
 
-    def catch_up(self, primary: ReadOnlyServer) -> None:
-        """Wait until the feed has read all that the primary has written so far.
+    def catch_up(self, primary: ReadOnlyServer, offset: int) -> None:
+        """Wait until the feed has read the primary's writes up to this replication offset.
 
         Raise the feed's fault if it has one, or TransientError after a few seconds.
         """
-        head = head_of(primary.info("replication"))
         deadline = time.monotonic() + _MOST_LAG
-        while self.position.offset < head.offset:
+        while self.position.offset < offset:
             if self.fault:
                 raise self.fault
             if time.monotonic() > deadline:
