@@ -276,14 +276,16 @@ class Scheduler:
         if options.install:
             inventory = [word.partition("=")[2] for word in job.command if word.startswith("--inventory=")]
             installer.require([job.command[0], str(options.file.absolute()), job.folder, *inventory])
-        installer.write(job, files, result)
-        if options.install:
-            installer.start(job, result)
-        else:
-            result.message += f", once you {_HOW_TO_START[options.format]}"
+        try:
+            installer.write(job, files, result)
+            if options.install:
+                installer.start(job, result)
+            else:
+                result.message += f", once you {_HOW_TO_START[options.format]}"
+        finally:  # an install that fails halfway has changed files too
+            if options.install and not check and result.changes:
+                self._audit(result)
         result.status = "changed" if result.changes else "ok"
-        if options.install and not check and result.changes:
-            self._audit(result)
 
     def _audit(self, result: Result) -> None:
         """Write the result's changes to the audit log."""

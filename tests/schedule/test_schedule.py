@@ -224,6 +224,14 @@ def test_install_changes_only_what_differs(request, server, book, out, tmp_path,
     assert "lacks /nowhere/remedis" in remedis(*words, "--program", "/nowhere/remedis").result["message"]
 
 
+def test_an_install_that_fails_halfway_logs_the_file_that_it_wrote(server, book, out, tmp_path, state_dir):
+    variables = {"ansible_host": "127.0.0.1", "redis_port": server.port}
+    (inventory := tmp_path / "hosts.yml").write_text(json.dumps({"all": {"hosts": {"ops": variables}}}))
+    (out / "remedis-nightly-trim.timer").mkdir(parents=True)
+    assert remedis("schedule", book, "-i", inventory, "--install", "--out", out).code == 1
+    assert "remedis-nightly-trim.service" in (state_dir / "audit.ndjson").read_text()
+
+
 @pytest.mark.parametrize(
     ("old", "new", "flags", "said"),
     [
