@@ -180,19 +180,19 @@ def _pattern(value: object) -> bytes:
     return unambiguous_glob(pattern)
 
 
-def parse_count(value: object) -> int:
-    """Return a whole number, 0 or more, such as 1000 or 1_000. Raise ValueError for anything else."""
+def parse_count(value: object, least: int = 0) -> int:
+    """Return a whole number, `least` or more, such as 1000 or 1_000. Raise ValueError for anything else."""
     text = as_written(value).strip()
     if not re.fullmatch(r"[0-9]+(_[0-9]{3})*", text) or len(text) > 18:
-        raise ValueError(f"expected a whole number, 0 or more, not {text!r}")
+        raise ValueError(f"expected a whole number, {least} or more, not {text!r}")
+    if int(text) < least:
+        raise ValueError(f"must be at least {least}")
     return int(text)
 
 
 def _positive(value: object) -> int:
     """Return an option's value as a whole number. Raise ValueError unless it is 1 or more."""
-    if not (number := parse_count(value)):
-        raise ValueError("must be at least 1")
-    return number
+    return parse_count(value, least=1)
 
 
 def _number(value: object) -> float:

@@ -194,7 +194,7 @@ class Machine(ReadOnlyMachine):
 
         With `hidden`, the name starts with a dot, so that `include conf.d/*` does not read it.
         """
-        file = PurePosixPath(self.real_path(path))
+        file = PurePosixPath(self.real_path(path) or path)
         name = f".{file.name}" if hidden else file.name
         backup = file.with_name(f"{name}.remedis-{datetime.now(UTC):%Y%m%dT%H%M%S.%f}.bak")
         self._shell.run('cp -a -- "$1" "$2" || { rm -f -- "$2"; exit 1; }', file, backup, timeout=timeout)

@@ -197,7 +197,7 @@ class RunHistory:
         """Return another run by its id, or by the start or end of it. Raise UsageError if none or several fit."""
         word = run_id.strip().lower()
         query = "SELECT id FROM runs WHERE id != ?1 AND (instr(id, ?2) = 1 OR substr(id, -length(?2)) = ?2) LIMIT 2"
-        found = self._select(query, self._state.run_id, printable(word))
+        found = self._select(query, self._state.run_id, printable(word)) if word else []
         if len(found) > 1:
             raise UsageError(f"several runs fit {run_id}; give the whole id, as `remedis history` shows it")
         if not found:

@@ -36,6 +36,13 @@ def test_it_lists_failed_refused_and_killed_runs_and_no_check(server, db, tmp_pa
     assert remedis("history", "nonsense").code == 2
 
 
+def test_a_blank_id_does_not_name_the_only_run(server, db):
+    db.set("a", 1)
+    run("expire", server, "--key", "a", "--ttl", "1h")
+    assert "there is no run" in run("undo", server, " ").text
+    assert db.ttl("a") > 0
+
+
 def test_play_notifies_of_a_failure_and_not_of_success(server, db, tmp_path):
     db.set("a", 1)
     with webhook() as (url, posts):

@@ -85,7 +85,8 @@ _CAUSES = {
     },
     **dict.fromkeys(names("BLPOP BRPOP BLMOVE BLMPOP BRPOPLPUSH BZPOPMIN BZPOPMAX BZMPOP"), "it blocks. Use until"),
 }
-_FLUSHES = {"FLUSHALL": "delete", "FLUSHDB": "delete", "SCRIPT FLUSH": "reclaim", "FUNCTION FLUSH": "reclaim"}
+# For each, the task that does the same gently, if there is one.
+_FLUSHES = {"FLUSHALL": "delete", "FLUSHDB": "delete", "SCRIPT FLUSH": "reclaim", "FUNCTION FLUSH": ""}
 
 
 def refusal(words: Sequence[str]) -> str | None:
@@ -94,7 +95,8 @@ def refusal(words: Sequence[str]) -> str | None:
         if name in _CAUSES:
             return f"{name} is refused: {_CAUSES[name]}"
         if name in _FLUSHES and "ASYNC" not in words:
-            return f"{name} is refused: without ASYNC it stalls the server. Add that, or use {_FLUSHES[name]}"
+            other_way = f", or use {_FLUSHES[name]}" if _FLUSHES[name] else ""
+            return f"{name} is refused: without ASYNC it stalls the server. Add that{other_way}"
     if has_subcommand(words) and words[1:] and words[1] not in {*_SUBCOMMANDS[words[0]], "HELP"}:
         return f"{words[0]} {words[1]} is refused: {UNKNOWN}"
     cause = _bad_arguments(words)
