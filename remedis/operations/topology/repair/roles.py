@@ -19,7 +19,7 @@ from remedis.operations.topology.repair.case import UNSAVED_COPY, UNSAVED_ROLE, 
 from remedis.operations.topology.repair.fitness import check_promotion, drawbacks_of, require_own_address
 from remedis.operations.topology.repair.full_sync import check_sync_from
 from remedis.operations.topology.repair.sentinels import name_primary
-from remedis.operations.topology.repair.stray_data import SaveReplica, save_copy, unsaved_copy
+from remedis.operations.topology.repair.stray_data import SaveReplica, archived_keys, save_copy, unsaved_copy
 from remedis.toolkit.groups import planner
 from remedis.toolkit.groups.addresses import address_for, follows_itself
 from remedis.toolkit.groups.causes import Cause
@@ -363,11 +363,7 @@ class _SaveCopy(Action):
 
     def effects(self) -> Sequence[Effect]:
         """Return one change, which says that the server's differing keys go to the archive. [] without --archive."""
-        return (
-            [Change(f"keys of {self.server} that {self.primary} lacks or holds otherwise", None, f"in {self.archive}")]
-            if self.archive
-            else []
-        )
+        return [archived_keys(self.server, self.primary, self.archive)] if self.archive else []
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
         """Archive the keys that the primary lacks or holds otherwise, and yield the progress and the counts.

@@ -41,8 +41,7 @@ class SaveReplica(Action):
 
     def effects(self) -> Sequence[Effect]:
         """Return one change, which says that the replica's keys that differ from the primary's go to the archive."""
-        subject = f"keys of {self.replica} that {self.primary} lacks or holds otherwise"
-        return [Change(subject, None, f"in {self.archive}")]
+        return [archived_keys(self.replica, self.primary, self.archive)]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
         """Archive what differs from the primary. Raise Failure if the replica has synchronised meanwhile."""
@@ -84,6 +83,11 @@ class _DropRecord(Action):
         """Remove the record from the state folder. Nothing is yielded."""
         context.records.remove(self.member.server, UNSAVED_COPY)
         yield from ()
+
+
+def archived_keys(server: str, primary: str, archive: Path) -> Change:
+    """Return the change which says that a server's keys that differ from the primary's go to the archive."""
+    return Change(f"keys of {server} that {primary} lacks or holds otherwise", None, f"in {archive}")
 
 
 def unsaved_copy(replica: str, primary: str) -> Finding:
