@@ -89,7 +89,8 @@ class Failover(GroupOperation):
     def resolve_goal(self, context: PlanContext, earlier: Any) -> Any:
         """Return a FailoverGoal as a dict: which primaries step down, for which replicas, and who is to follow those.
 
-        `earlier` is an unfinished run's goal. It is kept if it is for the same hosts, and can still be reached.
+        `earlier` is an unfinished run's goal. It is kept if it is for the same hosts, and can still be reached. With
+        `serial`, it also tells which shards an earlier batch of hosts has done, and those are left out.
         """
         self._consider_successor(context)
         group = look(context)
@@ -111,9 +112,11 @@ class Failover(GroupOperation):
         return super().plan(context)
 
     def plan_group(self, group: Group, roles: Roles, context: PlanContext) -> Actions:
-        """Yield the steps that hand the primary's role over, and repoint the other replicas.
+        """Yield the steps that hand the primary's role over and repoint the other replicas, and the planned roles.
 
-        Without a cluster or Sentinel, also yield a note that nothing tells the clients.
+        A failover that was cut off gets a step that saves the roles. Outside a cluster, record that the operator has
+        chosen the primary, so that no later restart gives the role back. If there is no Sentinel either, yield a note
+        that nothing tells the clients.
         """
         goal = FailoverGoal(**context.goal)
         plan = self._transitions(roles, goal)
@@ -134,10 +137,14 @@ class Failover(GroupOperation):
             yield topology_table(context, roles_after(roles, *plan))
 
     def verify(self, context: PlanContext) -> Iterator[Event]:
-        """Wait until each old primary is replaced and all members agree, and yield the table of roles."""
+        """Wait until each old primary is replaced and all members agree, and yield the table of roles.
+
+        Then drop any record of this failover that an older remedis has left. Do nothing if no primary had to step down.
+        """
         goal = FailoverGoal(**context.goal)
 
         def unmet(group: Group) -> str | None:
+            """Return a reason to wait while an old primary is not replaced or the members disagree, or else None."""
             for old, new in goal.successors.items():
                 primary = group.members.get(new if self.to else group.primary_of(group.member(old)) or "")
                 if not (primary and primary.is_primary and primary.is_healthy) or group.member(old).is_primary:

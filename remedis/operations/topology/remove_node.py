@@ -73,7 +73,8 @@ class ForgetNode(Action):
     def run(self, context: ApplyContext) -> Iterator[Event]:
         """Have the cluster forget the node, and then reset it and disconnect its subscribers. Skip a node that is gone.
 
-        Raise Failure if it has been given slots or replicas since the plan, or is a primary that still holds keys.
+        Raise Failure if it has been given slots or replicas since the plan, or is a primary that still holds keys. Its
+        id and address are recorded first, so that a second run still accepts them for --node.
         """
         group = yield from wait_for(context, self._not_ready)
         if not (leaving := group.find(self.node_id)):
@@ -137,10 +138,10 @@ class RemoveNode(GroupOperation):
         return super().plan(context)
 
     def plan_group(self, group: Group, roles: Roles, context: PlanContext) -> Actions:
-        """Yield the steps that take the nodes' slots and roles away, and have the cluster forget them.
+        """Yield the steps that take the nodes' slots and roles away and have them forgotten, and the table of roles.
 
-        Warn of each primary that is left without a replica.
-        Raise Failure if a node that stays does not answer, or min-replicas-to-write would then stop a primary's writes.
+        Warn of each primary that is left without a replica. Outside a cluster, yield only a summary. Raise Failure if a
+        node that stays does not answer, or if min-replicas-to-write would then stop a primary's writes.
         """
         if not group.is_cluster or len(group.members) == 1:
             yield Summary("it is in no cluster")
@@ -273,7 +274,10 @@ def _drain(context: PlanContext, primaries: Sequence[str]) -> Actions:
 
 
 def _require_enough_replicas(group: Group, before: Roles, after: Roles) -> None:
-    """Raise Failure if the removal would make a primary refuse writes."""
+    """Raise Failure if a primary would be left with fewer healthy replicas than its min-replicas-to-write.
+
+    `before` and `after` are the roles around the removal. Only a primary that is new, or loses a replica, is checked.
+    """
     for name in (role.name for role in after.values() if role.serves and role.healthy and not role.primary):
         had, left = (sum(replica.healthy for replica in replicas_of(roles, name)) for roles in (before, after))
         is_affected = left < had or before[name].primary

@@ -89,7 +89,7 @@ def require_its_place(context: PlanContext, shards: Sequence[NewShard], first: H
 
 
 def verify_creation(context: PlanContext) -> Iterator[Event]:
-    """Wait until every node serves and all agree, and yield the roles that they report."""
+    """Wait until all nodes are in sync and agree and each primary takes a test write. Yield the table of roles."""
     cluster = yield from wait_for(context, lambda now: _not_serving(now) or failed_write(now, context))
     roles: dict[str, tuple[str, str]] = {}
     for primary in sorted(cluster.primaries, key=lambda primary: primary.own.ranges):
@@ -114,9 +114,10 @@ class Create(Action):
         return [" ".join([name, *_role(name, shard)]).encode() for name, shard in self.lacking.items()]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
-        """Give the primaries their slots, have all nodes meet, and wait until each replica is in sync.
+        """Give the primaries their slots, have the nodes meet and the replicas follow, and wait until each is in sync.
 
-        Raise Failure if one of the servers has joined another cluster meanwhile.
+        It holds the topology lock meanwhile, and yields each server's change. Raise Failure if one of the servers has
+        joined another cluster since the plan.
         """
         cluster = look(context)
         primaries = [cluster.member(shard.primary) for shard in self.shards]
@@ -222,7 +223,7 @@ def _lacks_its_place(cluster: Group, member: Member, shard: NewShard) -> bool:
 
 
 def _require_fit_primaries(cluster: Group, shards: Sequence[NewShard]) -> None:
-    """Raise Failure if a primary would not serve its clients, even once its replicas follow it."""
+    """Raise Failure if a new primary lacks a host name that clients need, or would refuse writes with its replicas."""
     if problem := missing_hostname([cluster.member(shard.primary) for shard in shards]):
         raise Failure(problem)
     for shard in shards:

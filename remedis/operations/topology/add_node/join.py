@@ -53,7 +53,8 @@ def check_newcomer(
     """Raise Failure unless a new server can hold and serve the group's data. Yield warnings for lesser differences.
 
     Its release, modules, databases, functions and logins are compared with those of `primary`, or of the group's first
-    live primary if that is None. With `is_replica` it is to follow that primary, so its sync is checked too.
+    live primary if that is None. In a cluster, so are its tls-cluster and its use of a host name. With `is_replica` it
+    is to follow that primary, so its sync, its settings and its present clients are checked too.
     """
     model = primary or _owners(group)[0]
     ours = newcomer.server.release
@@ -187,9 +188,10 @@ class Join(Action):
         return [f"{self.newcomer.name} joins as {role}".encode()]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
-        """Join the server under the topology lock, and save its role.
+        """Join the server under the topology lock, yield the change, and save its role in its config file.
 
-        If the join times out, try to take the server out again, and raise Failure.
+        Raise Failure if its primary is not in the group. If the join times out, try to take the server out again, and
+        raise Failure.
         """
         name = self.newcomer.name
         group = look(context)
@@ -228,7 +230,8 @@ class Join(Action):
     def _take_back(self, context: ApplyContext) -> Generator[Event, None, bool]:
         """Take the server out of the group again, and return whether that has worked.
 
-        A replica that cannot sync would have its primary fork without end.
+        A cluster forgets and resets it. Elsewhere it gets REPLICAOF NO ONE, and the Sentinels that list it are reset. A
+        replica that cannot sync would have its primary fork without end.
         """
         server = context.writable(self.newcomer.server)
         with suppress(Failure):

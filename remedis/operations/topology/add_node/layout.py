@@ -70,7 +70,11 @@ def _spread_primaries(hands: Sequence[Sequence[str]], machines: Machines) -> lis
     most = 1
 
     def choose(shard: int, tried: set[str]) -> bool:
-        """Give the shard a primary on a machine with room, if need be by moving another shard's."""
+        """Put a primary for this shard in `chosen`, and return whether a machine had room for it.
+
+        A machine has room for `most` primaries. Another shard's primary may be moved to make room. `tried` has the
+        machines that this search has visited, and is added to.
+        """
         loads = Counter(machines[name] for other, name in chosen.items() if other != shard)
         for name in sorted(hands[shard], key=lambda name: loads[machines[name]]):
             if (machine := machines[name]) in tried:

@@ -103,9 +103,10 @@ class AddNode(Operation[Action]):
         return self._plan_creation(context) if self.create else self._plan_joining(context)
 
     def _plan_creation(self, context: PlanContext) -> Actions:
-        """Yield the steps for the whole new cluster in the first host's job. Any other job only checks its own server.
+        """Yield the steps for the whole new cluster, if this is the first host's job.
 
-        Raise Failure in a play with `serial`.
+        The job of any other host only checks its own server, and yields a summary that points to the first host. Raise
+        Failure if that check fails, or in a play with `serial`.
         """
         if {*context.run.selection} - {*context.run.named}:
             raise Failure("--create makes one cluster of all its hosts, so it needs a play without `serial`")
@@ -230,9 +231,11 @@ def _plan_return(group: Group, context: PlanContext, primary: str) -> Actions:
 
 
 def _plan_join(group: Group, context: PlanContext, wanted: str | None) -> Actions:
-    """Yield the step that joins this server, unless it is a member already. Raise Failure if it is not fit to join.
+    """Yield the step that joins this job's server to `group`, with any warnings and the planned table of roles.
 
-    For a member that should be a replica and has no link to its primary, yield a finding.
+    It joins as a replica of `wanted`, or of that server's primary. If `wanted` is None, it joins as a primary without
+    slots. Raise Failure if it holds keys, or is otherwise unfit to join. A server that is a member already gets no
+    step, only a finding if it should be a replica and has no link.
     """
     name = context.host.name
     roles = group.roles()
@@ -281,7 +284,8 @@ def _seed(context: PlanContext, wanted: str | None) -> Member | None:
     """Return a server from which to survey the group that this host is to join, or None if it needs no joining.
 
     That is its primary `wanted`, itself if it is in a cluster already, or a node of a cluster found in the inventory.
-    Raise Failure if `wanted` does not answer, or if no cluster or several are found.
+    Selected hosts of its own inventory groups are tried first. Raise Failure if `wanted` does not answer, or if no
+    cluster or several are found.
     """
     own = context.members[0]
     if wanted and (primary := _identified(context, _primary_called(context, wanted))):

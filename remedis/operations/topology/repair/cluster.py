@@ -40,10 +40,10 @@ NO_FAILOVER = "cluster-replica-no-failover"
 
 
 def reunite(_: Cause, case: Case) -> Actions:
-    """Yield the steps that have the nodes meet at their new addresses.
+    """Yield the steps that have the nodes meet at their new addresses, and put the resulting roles in `case.roles`.
 
-    A replica that would lose data by syncing with its primary takes over first, with a warning.
-    Raise Failure if the operator must choose whose data stays, or accept that an outdated primary erases keys.
+    A replica that would lose data by syncing with its primary takes over first, with a warning. Raise Failure if the
+    operator must choose whose data stays, or accept that an outdated primary erases keys.
     """
     cluster, rescues = case.group, []
     yield from _give_up_claims(case)
@@ -195,6 +195,7 @@ class ForgetRetired(Action):
         """Wait until the node has no replicas, and have all forget it. Raise Failure if it has come back."""
 
         def is_needed(now: Group) -> str | None:
+            """Return a reason to wait while the dead node still has live replicas, or else None."""
             node = now.find(self.node_id)
             return f"{self.name} still has replicas" if node and now.replicas_of(node) else None
 
@@ -275,7 +276,8 @@ def forget_nodes(names: Sequence[str], case: Case) -> Actions:
 def _replica_to_keep(primary: Member, shard: Sequence[Member], case: Case) -> Generator[Finding, None, Member | None]:
     """Return the replica that must take over because it has writes which the primary has lost, or None.
 
-    Raise Failure if the operator must choose. Otherwise warn of each replica that may lose writes in its sync.
+    With --accept-loss, --to can name it. Raise Failure if a replica may have more data, and the operator must choose.
+    Where None is returned, yield a warning for each replica that may lose writes in its sync.
     """
     at_stake = [each for each in shard if not each.is_healthy and has_writes_of_its_own(each, primary)]
     ahead = [each for each in at_stake if _holds_more(each, primary)]

@@ -52,7 +52,7 @@ _STOP_IT = "Nothing that remedis can reach shows that it is down. Stop it before
 
 
 class _Treated:
-    """The causes that a job has met, by code and host."""
+    """What a job keeps from one plan to the next: the causes met and cured, by code and host, and what came of them."""
 
     def __init__(self) -> None:
         """Start with no cause seen or cured, no member's run id noted, and no cure refused."""
@@ -108,7 +108,8 @@ class Repair(Operation[Action]):
     def plan(self, context: PlanContext) -> Actions:
         """Diagnose the group, and yield a warning for each cause of a fault, followed by the steps that cure it.
 
-        A cure that is refused gives a critical finding instead. Steps that save roles and restore settings come last.
+        A cure that is refused gives a critical finding instead. So does a stray that was erased before it was saved.
+        Steps that save roles and restore settings come last. The job keeps the causes and their outcome for `verify`.
         Raise Failure if the group is broken and no cause is found, or if --to does not fit the group.
         """
         treated = context.job.kept(_Treated)
@@ -169,9 +170,10 @@ class Repair(Operation[Action]):
         return reporting_failed_snapshots(context, work.run(context))
 
     def verify(self, context: PlanContext) -> Iterator[Event]:
-        """Yield what is repaired. Unless a cure was refused, wait until the group serves, or raise Failure.
+        """Wait until the group serves. Yield its roles, the faults that are gone, and a warning for each silent member.
 
-        Warn of each member that still does not answer.
+        After a refused cure, only report the roles and the faults that are gone, with no wait. Raise PlanAgain if a new
+        cause shows. Raise Failure if the wait runs out, a foreseen problem remains, or --to names a replica.
         """
         treated = context.job.kept(_Treated)
         unmet = partial(_unmet, context, treated)
@@ -209,8 +211,8 @@ class Repair(Operation[Action]):
 def _finish(case: Case, treated: _Treated) -> Actions:
     """Yield the steps that follow the cures: saving changed roles and, unless a cure was refused, restoring settings.
 
-    Also warn of each silent server that may still be a primary. Then yield the planned table of roles or, if there was
-    no fault, findings on stranded keys.
+    Also warn of each silent server that may still be a primary, and keep its name in `treated` for later plans. Then
+    yield the planned table of roles or, if there was no fault, findings on stranded keys.
     """
     treated.passed_over.update(case.passed_over)
     for name in sorted(treated.passed_over):
@@ -269,7 +271,8 @@ def _limits_of_the_picture(case: Case, *, is_broken: bool) -> Iterator[Finding]:
 def _unmet(context: PlanContext, treated: _Treated, group: Group) -> str | None:
     """Return what is still wrong with the group after the cures, or None if nothing is.
 
-    Raise PlanAgain for a cause that no plan has seen, and Failure if a member has restarted during the repair.
+    The problems in `treated.lasting` do not count. If nothing else is wrong, each primary is sent a test write. Raise
+    PlanAgain for a cause that no plan has seen, and Failure if a member has restarted during the repair.
     """
     if fallen := treated.fallen_member(group):
         return fallen
@@ -286,9 +289,10 @@ def _unmet(context: PlanContext, treated: _Treated, group: Group) -> str | None:
 
 
 def _foresee(case: Case, causes: Sequence[Cause], treated: _Treated) -> Iterator[Finding]:
-    """Yield a finding for each problem that the cures will leave, and store those problems in `treated.lasting`.
+    """Store in `treated.lasting` the problems that the cures will leave, and yield a finding for each.
 
-    `verify` then does not wait for them to pass.
+    `verify` then does not wait for them to pass. None is stored if there is no cause, or a cure was refused. No finding
+    is yielded if a cure changes which members the group has, since that may mend them.
     """
     treated.lasting = lasting_ailments(case.group, case.roles) if causes and not treated.is_refused else []
     if not any(cause.code in BRINGS_OR_DROPS_MEMBERS for cause in causes):
@@ -323,12 +327,15 @@ def _diagnose(context: PlanContext, treated: _Treated) -> Generator[Event, None,
     seen: list[tuple[Group, list[Cause]]] = []
 
     def may_pass(what: str, seconds: float) -> bool:
-        """Return whether `seconds` have not yet gone by since the first call for `what`."""
+        """Return whether it is still worth waiting for `what`. The first call for it sets a deadline `seconds` away."""
         now = time.monotonic()
         return now < deadlines.setdefault(what, now + seconds)
 
     def unrest(group: Group) -> str | None:
-        """Note the group and its causes in `seen`, and return why to wait longer, or None."""
+        """Store the group and its causes in `seen`, and return a reason to wait longer, or None.
+
+        It waits for a fault that may yet pass by itself, and for a member that has gone down. `seen` is emptied then.
+        """
         if fallen := treated.fallen_member(group):
             seen.clear()
             return fallen

@@ -44,8 +44,9 @@ _RESPELL_EVERY = 0.7  # seconds
 def one_primary(cause: Cause, case: Case) -> Actions:
     """Yield the steps that leave a group outside a cluster with one primary, which all other servers follow.
 
-    They detach stray servers, archive their keys, promote a server if needed, and repoint Sentinels and replicas.
-    Warn of what that may lose. Raise Failure if it is unsafe, or needs --to, --archive or --accept-loss.
+    They detach stray servers, archive their keys, promote a server if needed, and repoint Sentinels and replicas. If a
+    FAILOVER is stuck, they only end that. Warn of what may be lost, and put the resulting roles, and any silent servers
+    that are passed over, in `case`. Raise Failure if it is unsafe, or needs --to, --archive or --accept-loss.
     """
     group, roles = case.group, case.roles
     if not cause.task:
@@ -110,7 +111,7 @@ def _chosen_primary(case: Case) -> str:
 def _require_allowed(case: Case, primary: str, plan: Sequence[Mending]) -> None:
     """Raise Failure if the plan needs --to, --archive or --accept-loss, and that is not given.
 
-    Also raise it if a server cannot be repointed or made read-only.
+    Also raise it if REPLICAOF is renamed on a server that gets a new role, or if a stray has replica-read-only no.
     """
     group, lacking = case.group, []
     if not case.to and planner.TakeOver(primary) in plan and (warning := untied_warning(case.context.members, primary)):
@@ -275,7 +276,8 @@ class _Detach(_ChangeRole):
     def _change(self, context: ApplyContext, group: Group, member: Member) -> None:
         """Send REPLICAOF with an address where nothing listens, so the server keeps its data and refuses writes.
 
-        Record that its keys are not saved yet. Under Sentinel, the job then neither pauses nor stops until they are.
+        If it has keys, record that they are not saved yet. Under Sentinel, the job then neither pauses nor stops until
+        they are.
         """
         context.writable(member.server).call("REPLICAOF", parking_addresses(self.primary)[0], 0)
         if member.keys:
@@ -284,7 +286,10 @@ class _Detach(_ChangeRole):
 
 
 def _hurry_under_sentinel(context: ApplyContext, group: Group, stray: Member) -> None:
-    """Keep the job from pausing or stopping, if Sentinel would repoint a detached server that is left to stand."""
+    """Set `job.outage` to a warning that Sentinel may erase the detached `stray`, if the group has Sentinels.
+
+    While that is set, the job neither pauses nor stops, and it reports the warning if it fails.
+    """
     if group.sentinels:
         message = "is detached, and not yet saved. Sentinel erases it after its failover-timeout, so run again soon"
         context.job.outage = Finding("stray-at-risk", "warning", stray.name, message)
@@ -297,7 +302,11 @@ class _TakeOver(_ChangeRole):
     roles: planner.Roles
 
     def _change(self, context: ApplyContext, group: Group, member: Member) -> None:
-        """Promote the server. Raise PlanAgain if a server or a link has come back, or a replica has got more writes."""
+        """Send the server REPLICAOF NO ONE, after recording that it is the chosen primary and needs no saving.
+
+        Raise PlanAgain instead if the group has a primary, a server or a link has come back, or a replica has got more
+        writes since the plan.
+        """
         if group.primaries or {each.name for each in group.live} - {
             name for name, role in self.roles.items() if role.holding
         }:
@@ -323,9 +332,10 @@ class _Rejoin(_ChangeRole):
     needs_full_sync: bool  # a partial one would keep what clients have changed on a writable replica
 
     def _change(self, context: ApplyContext, group: Group, member: Member) -> None:
-        """Have the server follow the primary.
+        """Have the server follow the primary, by a full sync if `needs_full_sync` is set.
 
-        Raise PlanAgain if that is not the only primary now, or if the server has got more writes since the plan.
+        First record that this is the chosen primary and, if it could restart as a replica, that its role needs saving.
+        Raise PlanAgain if it is not the only primary now, or if the server has got more writes since the plan.
         """
         if group.primaries != [group.member(self.primary)]:
             raise PlanAgain(f"{self.primary} is not the one primary")
@@ -368,7 +378,9 @@ class _SaveCopy(Action):
     def run(self, context: ApplyContext) -> Iterator[Event]:
         """Archive the keys that the primary lacks or holds otherwise, and yield the progress and the counts.
 
-        Before a Failure that leaves the server detached is raised again, yield a warning that it refuses writes.
+        Under Sentinel, the job neither pauses nor stops meanwhile. At the end, the record that the keys are unsaved is
+        removed. Before a Failure that leaves the server detached is raised again, yield a warning that it refuses
+        writes.
         """
         group = look(context)
         stray = group.member(self.server)
@@ -387,9 +399,10 @@ class _SaveCopy(Action):
         context.job.outage = None
 
     def _save(self, context: ApplyContext, group: Group) -> Iterator[Event]:
-        """Compare the detached server with the primary, and archive what differs. Keep Sentinel from repointing it.
+        """Compare the detached server with the primary, archive what differs, and yield the progress and the change.
 
-        Raise Failure if it has keys and there is no --archive, or if it is no longer detached.
+        Under Sentinel, send it REPLICAOF with another spelling of its dead address now and then, so that Sentinel does
+        not repoint it. Raise Failure if it has keys and there is no --archive, or if it is no longer detached.
         """
         stray, primary = group.member(self.server), group.member(self.primary)
         _require_detached(stray)

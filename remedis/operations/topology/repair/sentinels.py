@@ -99,7 +99,8 @@ def _require_default_user(case: Case) -> Iterator[Finding]:
 def _password_for_sentinels(group: Group) -> str:
     """Return a password of the default user that all servers accept, for the Sentinels to log in with.
 
-    Raise Failure if none is known, or if CLIENT LIST shows a Sentinel under another user. No Sentinel shows its user.
+    It tries that of remedis, requirepass, and none. The result is registered as a secret to hide in output. Raise
+    Failure if none fits, or if CLIENT LIST shows a Sentinel under another user. No Sentinel shows its user.
     """
     for member in group.live:
         clients = (member.server.attempt("CLIENT", "LIST", "TYPE", "normal") or b"").decode(errors="replace")
@@ -166,7 +167,8 @@ class _GivePassword(Action):
     def run(self, context: ApplyContext) -> Iterator[Event]:
         """Set the Sentinel's auth-pass, after a wait for any needless failover that it has begun.
 
-        If a server still refuses it then, and the group has a primary, reset the Sentinel.
+        If a server still refuses it then, and the group has a primary, reset the Sentinel. Raise PlanAgain instead if
+        the group has several primaries.
         """
         with suppress(GaveUp):  # a failover that it has begun would go through as soon as it sees a replica
             yield from wait_for(context, self._at_work)
@@ -207,7 +209,10 @@ class _Rename(Action):
         return [f"{self.sentinel}: {command}".encode() for command in self.names]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
-        """Tell the Sentinel the names that the commands have on the servers."""
+        """Tell the Sentinel the names that the commands have on the servers, and yield the changes.
+
+        Raise PlanAgain instead if the group has several primaries.
+        """
         sentinel = _sentinel(_without_strays(context), self.sentinel)
         for command, name in self.names.items():
             context.writable(sentinel.server).call("SENTINEL", "SET", sentinel.service, "rename-command", command, name)
@@ -294,7 +299,10 @@ def _reset(context: ApplyContext, name: str) -> Iterator[Event]:
 
 
 def _unmet(group: Group, name: str | None = None) -> str | None:
-    """Return a reason to wait while this Sentinel, or any, has yet to find a replica or another Sentinel."""
+    """Return a reason to wait while a Sentinel has yet to find a healthy replica or another live Sentinel, or None.
+
+    Only the Sentinel called `name` is checked, or all live ones if that is None.
+    """
     replicas = [each for primary in group.primaries for each in group.replicas_of(primary) if each.is_healthy]
     announced = {each.name for each in replicas if each.info.get("replica_announced") != "0"}
     for sentinel in (each for each in group.live_sentinels if name in (None, each.name)):

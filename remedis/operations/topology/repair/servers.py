@@ -90,8 +90,9 @@ def _is_still_busy(group: Group, name: str) -> bool:
 def mend_and_start(cause: Cause, case: Case) -> Actions:
     """Yield the steps that cut off a torn AOF's end, back up data that a sync may erase, and start the server.
 
-    Raise Failure if the AOF is damaged in the middle, the start could lose data, or there is no restart command.
-    Warn of each other server whose data a sync may erase, and whose files cannot be backed up.
+    Raise Failure if the AOF is damaged in the middle, the start could lose data, or there is no restart command. Warn
+    of each other server whose data a sync may erase, and whose files cannot be backed up. `case.roles` gets the
+    server's role after its start.
     """
     if not cause.task:
         raise Failure(cause.evidence)
@@ -141,9 +142,10 @@ def _primary_at_start(case: Case, member: Member, stopped: StoppedServer) -> Hos
 
 
 def _fellows(case: Case, member: Member) -> list[Member]:
-    """Return the other servers that may hold a stopped primary's data.
+    """Return the other servers that may hold the data of the stopped primary `member`.
 
-    Replication shows no link to one that is down too, or that has taken its place. So the inventory's groups count.
+    In a cluster, those are its replicas. Elsewhere they are the rest of its group, and the servers listed near it that
+    are down too or have been promoted. Those are asked now, since no replication link shows them.
     """
     context, others = case.context, [each for each in case.group.members.values() if each is not member]
     if member.node:
@@ -260,7 +262,8 @@ class Start(Action):
     def run(self, context: ApplyContext) -> Iterator[Event]:
         """Run the restart command unless the server is up by now, and wait until it has loaded its data.
 
-        Raise Failure if the command fails, or if the server does not come back. Then its log's reason is added.
+        The primary that it will follow counts as a member of the job's group from now on. Raise Failure if the command
+        fails, or if the server does not come back. Then its log's reason is added.
         """
         if self.primary and self.primary.name not in look(context).members:  # a stopped replica shows no group
             Survey.of(context).include(self.primary)
@@ -287,8 +290,9 @@ class Start(Action):
 def mend_sync(cause: Cause, case: Case) -> Actions:
     """Yield the steps that give a replica whose sync fails a working login, after archiving keys that it would lose.
 
-    A replica whose release is too old is only detached. If the primary seems emptied, --to can choose another.
-    Raise Failure after a detach, for any other fault, if no login is known, or if a needed flag is missing.
+    The replica then counts as healthy in `case.roles`. If --to asks for another primary, yield the steps for that and
+    ask for a new plan instead. A replica whose release is too old is only stopped from asking for syncs. Raise Failure
+    after that step, for any fault but the login, if no login is known, or if a needed flag is missing.
     """
     group = case.group
     replica = group.members[cause.host]
@@ -316,9 +320,11 @@ def mend_sync(cause: Cause, case: Case) -> Actions:
 
 
 def _is_primary_replaced(case: Case, replica: Member, primary: Member) -> bool:
-    """Return whether --to gives a locked-out replica's group another primary, so that it must not copy this one.
+    """Return whether --to asks for a primary other than `primary`, at which `replica` cannot log in.
 
-    Raise Failure if the primary seems emptied and --to is missing, or if --to names the replica in a cluster.
+    It does if it names the replica itself. If `primary` seems to have restarted empty, it does if it names any server
+    but `primary`. The replica must then not sync from `primary`, which would erase its data. Raise Failure if `primary`
+    seems empty and --to is missing, or if --to names the replica in a cluster.
     """
     if case.to != primary.name and (doubt := emptied_primary(case.group, replica, primary)):
         if not case.to:
@@ -332,8 +338,8 @@ def _is_primary_replaced(case: Case, replica: Member, primary: Member) -> bool:
 def _keep_keys_behind(case: Case, replica: Member, primary: Member) -> Actions:
     """Yield the steps that archive the keys of a replica's own replicas, at any depth, since its sync erases those too.
 
-    Only those count that have more keys than it, or take writes.
-    Raise Failure if one needs --archive or --accept-loss, as `_keep_its_keys` does.
+    Only those count that have more keys than it, or take writes. Without --archive, raise Failure for such a one,
+    or only warn if it is just behind and --accept-loss is given. A cluster node's keys cannot be archived.
     """
     chain = [replica]
     for member in chain:

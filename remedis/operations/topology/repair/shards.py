@@ -14,7 +14,8 @@ from remedis.operations.topology.repair.fitness import drawbacks_of
 def freshest(replicas: Sequence[Member], case: Case) -> Member:
     """Return the replica that --to names, or else the fittest one that has every write of the others.
 
-    Raise Failure if none is seen to have them, as when one has restarted from an AOF, which holds no offset.
+    An empty replica counts only if all are empty. Raise Failure if none is seen to have every write, as when one has
+    restarted from an AOF, which holds no offset.
     """
     holding = [replica for replica in replicas if replica.keys] or replicas
     if chosen := next((replica for replica in holding if replica.name == case.to), None):
@@ -39,7 +40,10 @@ def with_other_writes(replica: Member, replicas: Sequence[Member], case: Case) -
 
 
 def swap_roles(case: Case, primary: str, successor: str) -> None:
-    """Update `case.roles` to show the successor in the primary's place. No server is changed."""
+    """Update `case.roles` to show `successor` as the primary, with `primary` and its other replicas following it.
+
+    If `primary` does not answer, it is only marked as serving no slots. No server is changed.
+    """
     for name, role in case.roles.items():
         if name == successor:
             case.roles[name] = replace(role, primary=None, healthy=True)

@@ -56,7 +56,8 @@ class SaveReplica(Action):
 def interrupted_saves(case: Case) -> Actions:
     """Yield a critical finding for each stray that something else has repointed before its keys were all saved.
 
-    Also yield a step that drops the record of each such save, and of a stray that is a primary again.
+    Also yield a step that drops the record of each such save, and of a stray that is a primary again. It clears
+    `job.outage`, which an earlier plan's steps may have set.
     """
     context, erased = case.context, case.context.job.kept(_Erased)
     context.job.outage = None  # an earlier plan's; this one says anew whether a stray is at risk
@@ -142,8 +143,8 @@ class _Saves(dict[tuple[str, str, str, int], Mapping[str, int]]):
 def _what_may_have_emptied(primary: Member, before: Mapping[str, int]) -> str | None:
     """Return a phrase such as "was flushed" if the primary may have lost its data, and else None.
 
-    `before` has its earlier numbers of calls, by command. A flush, a new role or reset statistics since then count.
-    Its number of keys does not tell, as it refills.
+    `before` has its earlier numbers of calls, by command. The signs are a flush, a REPLICAOF or a reset of its
+    statistics since then. Its number of keys does not tell, as it refills.
     """
     now = primary.server.command_calls()
     if any(now.get(command, 0) < calls for command, calls in before.items()):

@@ -40,8 +40,9 @@ from remedis.toolkit.groups.survey import look, wait_for
 def replace_primaries(cause: Cause, case: Case) -> Actions:
     """Yield the steps that give each shard which has lost its primary a new one, or that wait for its election.
 
-    Raise Failure for a shard that needs a flag or has no replica, but only after the steps for the others.
-    If all nodes that do not answer are gone for good, also yield the steps that have the cluster forget them.
+    Other steps keep rival replicas from being elected, reopen slot moves between the lost primaries and, if all silent
+    nodes are gone for good, have the cluster forget them. `case.roles` gets the resulting roles. Raise Failure for a
+    shard that needs a flag or has no replica, but only after the steps for the others.
     """
     if not cause.details:
         raise Failure("a takeover would not bring a majority of the primaries back")
@@ -145,7 +146,10 @@ class ReopenMoves(Action):
     slots: Sequence[int]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
-        """Mark each slot as importing on any primary that holds keys of it and does not own it."""
+        """Mark each slot as importing on any primary that holds keys of it and does not own it.
+
+        A node that hides such keys has each slot opened for a moment, so that they show.
+        """
         cluster = look(context)
         yield from RevealHiddenKeys(cluster, self.slots).run(context)
         owners, open_slots = cluster.owners, cluster.open_slots
@@ -169,7 +173,9 @@ def _doubt(cluster: Group) -> str | None:
 def _replacement(primary: Member, cause: Cause, case: Case) -> Generator[Finding, None, Replace]:
     """Return the step that replaces a lost primary, and yield warnings of what that may lose.
 
-    Raise Failure if no replica is fit to take over, or if --accept-loss or --to is needed and not given.
+    The step only waits if the cluster can elect a replica that has every write of the others. Otherwise it promotes the
+    freshest one, or the one that --to names, and that needs --accept-loss. Raise Failure if no replica is fit to take
+    over, or if a needed flag is not given.
     """
     cluster = case.group
     followers = [each for each in cluster.members.values() if each.own.primary_id == primary.id]

@@ -86,8 +86,9 @@ class _RestartStep(Action):
     def _restart(self, context: ApplyContext, before: Group, log: ServerLog) -> Generator[Event, None, Group]:
         """Run the restart command, wait until the host answers as a new process, and return the group as it is then.
 
-        Raise Failure if the command fails, the host does not come back, or another server restarts meanwhile.
-        `before` is the group before the restart. A failure quotes the end of the host's `log`.
+        Raise Failure if the command fails, the host does not come back, or another server restarts meanwhile. `before`
+        is the group before the restart. A failure quotes the end of the host's `log`. Records of the command, and of a
+        cluster node's id, let a later run go on if this one is killed.
         """
         name = self.host.name
         servers = answering(before)
@@ -127,7 +128,9 @@ class RestartServer(_RestartStep):
     def run(self, context: ApplyContext) -> Iterator[Event]:
         """Restart the server, as a replica or as a primary that has none, and check how it has come back.
 
-        Raise Failure if it has lost data or logins, and PlanAgain if its role or its release is not the planned one.
+        A cluster node saves its nodes.conf first. If the restart command fails, a former primary gets its role back.
+        Raise Failure then, or if it has lost data or logins. Raise PlanAgain if its role or its release is not the
+        planned one.
         """
         name = self.host.name
         group = yield from self._await_earlier_command(context)
@@ -154,7 +157,8 @@ class RestartServer(_RestartStep):
         """Save a replica's role, rewrite its AOF if it has one, restart it, and return the group once it is in sync.
 
         If it comes back as a primary, make it follow again. Raise Failure if its role cannot be saved, or if it then
-        cannot load its primary's dump, does not catch up, or lacks keys.
+        cannot load its primary's dump, does not catch up, or lacks keys. If it may have skipped commands, first record
+        that it needs a full sync.
         """
         name = self.host.name
         member = group.member(self.host.name)
@@ -189,6 +193,7 @@ class RestartServer(_RestartStep):
         """Restart a primary that has no replica, after saving its data, and return the group once it has settled.
 
         Yield a count of its downtime. Raise Failure if it has data and saves none to disk, or comes back without it.
+        The records of what it held are removed once its data is seen again. A loss is recorded for the next run.
         """
         name = self.host.name
         member = group.member(self.host.name)
@@ -215,7 +220,8 @@ class RestartServer(_RestartStep):
     ) -> Generator[Event, None, Holdings]:
         """Pause the server's writes, save its data, and restart it. Return what it held.
 
-        If the restart fails, the pause is left to run out, since the command may still end the process.
+        That is also recorded, so that a later run can verify the data if this one is killed. If the restart fails,
+        raise Failure and leave the pause to run out, since the command may still end the process.
         """
         name = self.host.name
         member = group.member(self.host.name)
@@ -312,7 +318,7 @@ def _still_runs(member: Member) -> bool:
 
 
 def _follow_again(context: ApplyContext, group: Group, member: Member, primary: Member) -> None:
-    """Make a server that has come back as a primary follow `primary` again.
+    """Make a server that has come back as a primary follow `primary` again, with its writes paused meanwhile.
 
     Raise Failure instead if it has run a write command since its start, since the sync would erase that write.
     """
@@ -348,7 +354,10 @@ def unsettled(group: Group) -> str | None:
 
 
 def refusing_writes(group: Group, restarted: Collection[str]) -> str | None:
-    """Return a message if a primary in the shards of the `restarted` servers refuses writes, and else None."""
+    """Return a message if its settings make a primary refuse writes, as min-replicas-to-write can, and else None.
+
+    Only the shards of the `restarted` servers are checked.
+    """
     shards = {group.primary_of(member) or member.name for member in group.live if member.name in restarted}
     for primary in (each for each in group.primaries if each.name in shards and _serves(each)):
         if cause := refusal_by_settings(primary, int(primary.info.get("min_slaves_good_slaves", 0))):

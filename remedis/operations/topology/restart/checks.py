@@ -69,7 +69,8 @@ def _holds_data(member: Member) -> bool:
 def check_server(context: PlanContext, group: Group, member: Member, roles: Roles) -> Iterator[Finding]:
     """Raise Failure if a restart of this server would lose data, logins, settings or its role, or stop writes.
 
-    Yield findings for what it will cost, such as downtime or a fork. `roles` are those just before the restart.
+    Yield findings for what it will cost: downtime, a fork, stale reads, evictions, or settings that are not saved.
+    Another says if its files cannot be checked. `roles` are those just before the restart.
     """
     role = roles[member.name]
     primary = group.members.get(role.primary or "")
@@ -161,9 +162,14 @@ def _require_lasting_role(context: PlanContext, group: Group, member: Member, pr
 def _check_files(
     context: PlanContext, member: Member, primary: Member | None, upgrade: Release | None
 ) -> Iterator[Finding]:
-    """Raise Failure if starting a server from its config files would do harm. Warn of settings that it would lose.
+    """Read a server's config files, and raise Failure if it must not be restarted from them.
 
-    `primary` is the server that it follows at its restart. `upgrade` is its next release, if that changes.
+    It must not if it would fail to start, come back at another address or in another role, miss its data, or refuse
+    writes. Nor if it would lose commands in use, logins, TLS links or a live setting that matters, or if its keys would
+    outgrow its maxmemory. Yield findings on lesser settings that it would lose, and on what could not be checked. Raise
+    FileAccessError if the files cannot be read.
+
+    `primary` is the server that it follows at its restart, or None. `upgrade` is its next release, if that changes.
     """
     files = config_files(context, member)
     server = member.server
@@ -249,7 +255,10 @@ def _lost_commands(files: ConfigFiles, member: Member, primary: Member | None) -
 
 
 def _needs_replicas_at_start(files: ConfigFiles, member: Member) -> bool:
-    """Return whether min-replicas-to-write in its files would make a restarted server refuse writes while alone."""
+    """Return whether min-replicas-to-write in its files would make a restarted server refuse writes while alone.
+
+    That is False for a cluster node without slots.
+    """
     needed = files.at_start("min-replicas-to-write") or "0"
     lag = files.at_start("min-replicas-max-lag")
     return needed != "0" and lag != "0" and (not member.node or bool(member.node.ranges))
@@ -305,7 +314,8 @@ def _require_nothing_to_lose(member: Member, error: FileAccessError, *, has_the_
 def _check_settings(context: PlanContext, files: ConfigFiles, member: Member) -> Iterator[Finding]:
     """Raise Failure if the restart would change a live setting, unless that is harmless or was asked for.
 
-    Yield a warning for other notable values that are not saved, and that the restart takes back.
+    Yield a warning for other notable values that are not saved, and that the restart takes back. Also raise Failure if
+    a change that was asked for could make its keys outgrow its maxmemory.
     """
     record = ledger.load(context.on(member.host))
     lost = []

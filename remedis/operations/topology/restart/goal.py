@@ -41,8 +41,10 @@ class RestartGoal:
     def resolve(cls, context: PlanContext, group: Group, roles: Roles, earlier: Any) -> Self:
         """Return the goal for the selected servers: the run ids to replace, and the primary that gets its role back.
 
-        `earlier` is an unfinished run's goal as a dict, if any. What is still valid of it is kept.
-        Raise Failure if a primary that lent its role in such a run is now apart from its replicas.
+        It also notes each server's release and saved settings, and claims the servers for this job. `earlier` is an
+        unfinished run's goal as a dict, if any. What is still valid of it is kept, but a server whose program or files
+        have changed since its restart is restarted again. Raise Failure if a primary that lent its role in such a run
+        is now apart from its replicas.
         """
         servers = _selected(context, group)
         kept = cls(**earlier) if earlier else cls._released(context, servers)

@@ -77,9 +77,11 @@ class Restart(GroupOperation):
         return asdict(RestartGoal.resolve(context, group, serving_roles(context, group), earlier))
 
     def plan_group(self, group: Group, roles: Roles, context: PlanContext) -> Actions:
-        """Yield the steps that restart the servers one at a time, with a hand-over before each primary.
+        """Yield the steps that restart the servers one at a time and then the Sentinels, and the table of roles.
 
-        Raise Failure if a member is down or not in sync. A restart that was cut off goes on, with a note.
+        Each primary with a replica hands over first. A restart that was cut off goes on, with a note. If that has left
+        a replica in the primary's place, set `job.outage`, so that the job does not pause before the role is back.
+        Raise Failure if a member is down or not in sync, or if a restart would not be safe.
         """
         goal = RestartGoal(**context.goal)
         servers = answering(group)
@@ -122,10 +124,17 @@ class Restart(GroupOperation):
         yield topology_table(context, roles_after(roles, *plan), goal.run_ids)
 
     def verify(self, context: PlanContext) -> Iterator[Event]:
-        """Wait until all are new processes and the group has settled and takes writes. Yield its roles and releases."""
+        """Wait until all are new processes and the group has settled and takes writes. Yield its roles and releases.
+
+        The records of this restart are marked for removal.
+        """
         goal = RestartGoal(**context.goal)
 
         def unmet(group: Group) -> str | None:
+            """Return a reason to wait, or None: an old process, a role not given back, or an unsettled group.
+
+            A primary that refuses writes counts too.
+            """
             servers = answering(group)
             old = (name for name in goal.run_ids if name not in servers or not goal.is_restarted(name, servers[name]))
             if name := next(old, None):
@@ -183,7 +192,11 @@ def _transitions(group: Group, roles: Roles, goal: RestartGoal, left: Sequence[s
 def _actions(
     context: PlanContext, group: Group, roles: Roles, plan: Sequence[Transition], goal: RestartGoal
 ) -> Generator[Finding, None, list[Action]]:
-    """Return the step for each transition, and yield the findings of its checks. Raise Failure if a server is unfit."""
+    """Return the step for each transition, and yield the findings of its checks. Raise Failure if a server is unfit.
+
+    The restart step of `goal.primary` is also given the later hand-over steps, to take its role back if its command
+    fails.
+    """
     actions: list[Action] = []
     for before, transition in with_roles(roles, plan):
         if isinstance(transition, Reboot):

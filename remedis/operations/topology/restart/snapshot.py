@@ -30,13 +30,15 @@ class Hold:
 def holding_writes(context: ApplyContext, member: Member) -> Iterator[Hold]:
     """Pause a server's writes for the block, and yield the Hold. A replica then applies none from its primary.
 
-    Before Redis 6.2 nothing is paused. If `is_left_to_lapse` is set on the Hold, the pause runs out by itself.
+    A thread renews the pause each second. CLIENT UNPAUSE ends it after the block, unless `is_left_to_lapse` is set on
+    the Hold: then it runs out by itself. Before Redis 6.2 nothing is paused.
     """
     with closing(Session(context.session.network)) as session:
         server = context.writable(session.connect(member.host.endpoint))
         stopping = threading.Event()
 
         def renew() -> None:
+            """Send CLIENT PAUSE WRITE again each second until `stopping` is set, and ignore any Failure."""
             while not stopping.wait(_RENEW_EVERY):
                 with suppress(Failure):  # the link refuses a new process
                     server.call("CLIENT", "PAUSE", PAUSE_MS, "WRITE")
@@ -66,6 +68,7 @@ def save(context: ApplyContext, name: str, hold: Hold) -> Iterator[Pause]:
     """
 
     def is_busy(group: Group) -> str | None:
+        """Return a reason to wait while the server runs a BGSAVE, or has an AOF rewrite running or scheduled."""
         return f"{name} is saving its data" if any(group.member(name).info[flag] == "1" for flag in _SAVING) else None
 
     member = (yield from wait_for(context, is_busy)).member(name)

@@ -29,9 +29,9 @@ class HandOverUntold(HandOver):
             context.records.remove(context.keyspace, LENT_ROLE)
 
     def _switch(self, context: ApplyContext, group: Group) -> None:
-        """Record whose role is lent, and switch the roles.
+        """Record whose role is lent, switch the roles, and note in `_is_back` whether that primary has its role again.
 
-        If a replica now stands in for the primary, set the outage that the job reports if it fails.
+        If it has not, set `job.outage`. The job then neither pauses nor stops, and reports that finding if it fails.
         """
         context.records.put(context.keyspace, LENT_ROLE, self.goal.lent_role())
         super()._switch(context, group)
