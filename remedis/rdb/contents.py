@@ -52,6 +52,7 @@ class DumpContents(Dump):
         """Yield (database, item) for the keys that `wanted(db, name)` accepts. The checksum is not verified here.
 
         The item is a KeyPage of small keys, a DumpedKey for any other key, or now and then None, to show progress.
+        It reads on from the cursor to the dump's end, and raises Damaged for bad data.
         """
         cursor, data = self._cursor, self._data
         db = expires_at = gathered = 0

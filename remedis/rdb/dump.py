@@ -273,6 +273,7 @@ class Dump:
         """Raise Damaged if the dump's checksum is wrong, and add a warning if it has none or bytes follow it.
 
         In an RDB version that is newer than remedis knows, a wrong checksum is only a warning.
+        It reads the stored checksum, and sets `is_checksummed` if that matches.
         """
         cursor = self._cursor
         if self._version >= 5:

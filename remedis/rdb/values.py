@@ -207,6 +207,7 @@ class DumpValueReader:
         """
 
         def read(number: int) -> _Skipped:
+            """Skip `number` fields, and return the lengths of their names and values, and how many have a TTL."""
             cursor = self._cursor
             lengths = []
             timed = 0

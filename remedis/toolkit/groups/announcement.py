@@ -108,7 +108,10 @@ class Announcement(ExitStack):
         return (yield from self.await_choice())
 
     def await_choice(self) -> Generator[Event, None, Group]:
-        """Wait until each Sentinel that can act would pick the successor, and return the group's picture then."""
+        """Wait until each Sentinel that can act would pick the successor, and return the group as it is then.
+
+        Also store that group, and its able Sentinels as the ones to ask. Raise GaveUp if the wait runs out.
+        """
         patience = _REFRESH + self._context.run.recover_for
         self._group = yield from wait_for(self._context, self._would_pick_another, patience)
         self._order = able_sentinels(self._group, self._successor)
@@ -119,6 +122,7 @@ class Announcement(ExitStack):
 
         That is half a second after its last INFO of the successor. It sees a promotion only in its next INFO, a
         second after the last, and its own steps take up to 0.3 s.
+        If no such moment comes within 12 seconds, return all the same.
         """
         deadline = time.monotonic() + _REFRESH
         while time.monotonic() < deadline:
@@ -141,7 +145,7 @@ class Announcement(ExitStack):
         while time.monotonic() < deadline:
             for sentinel in self._order:
                 try:
-                    if self._is_persuaded(sentinel):
+                    if self._request_failover(sentinel):
                         return
                     cause = f"{sentinel.name} does not finish its failover"
                 except (TransientError, CommandError) as problem:
@@ -180,10 +184,12 @@ class Announcement(ExitStack):
                     break
                 yield Pause(0.2, f"for {sentinel.name}, which may yet get a request")
 
-    def _is_persuaded(self, sentinel: Sentinel) -> bool:
+    def _request_failover(self, sentinel: Sentinel) -> bool:
         """Send a Sentinel SENTINEL FAILOVER, and return whether it names a new primary within three seconds.
 
-        Nothing is sent if it names one already. While an earlier request is pending, `bar_others` is called first.
+        Nothing is sent if it names one already. While an earlier request is pending, all other servers first get
+        replica-priority 0. The Sentinel is noted as unanswered until it replies, and then as at work. A refusal other
+        than INPROG is raised.
         """
         if self._unanswered or self._at_work:
             self.bar_others()

@@ -168,6 +168,7 @@ class HandOver(Action):
         """
 
         def obstacle(now: Group) -> str | None:
+            """Return why the hand-over must wait, such as a replica that lags or is paused, or None."""
             return self._not_ready(now) or self._paused(context, now)
 
         group = yield from wait_for(context, obstacle)
@@ -223,6 +224,7 @@ class HandOver(Action):
         """Hand over in a group with Sentinels, and wait until they and the servers agree on the new roles.
 
         First make the replica the Sentinels' choice. After the switch, disconnect the old primary's clients.
+        Yield the time without a primary, the step's effects and any warnings. Borrowed priorities go back at the end.
         """
         with Announcement(context, group, self.replica) as announcement:
             group = yield from announcement.steer()
@@ -308,7 +310,10 @@ class EndHandOver(Action):
         return [Change(self.primary, "stuck in a FAILOVER", "primary")]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
-        """End the FAILOVER so that one of the two serves, and then always raise PlanAgain."""
+        """End the FAILOVER so that one of the two serves, and then always raise PlanAgain.
+
+        Yield the step's effects only if the old primary has kept its role.
+        """
         group = look(context)
         if not settle(context, group.member(self.primary), group.member(self.replica)):
             yield from self.effects()
@@ -391,6 +396,7 @@ def _await_rivals(old_primary: Member, rivals: Sequence[Member]) -> None:
     """
 
     def have_all() -> bool:
+        """Return whether each rival has every write that the old primary took before it handed over."""
         info = old_primary.server.info("replication")
         end = StreamPosition(info["master_replid2"], int(info["second_repl_offset"]) - 1)
         return all(

@@ -69,7 +69,8 @@ class FullSync(Action):
     def run(self, context: ApplyContext) -> Iterator[Event]:
         """Force a full sync, unless the replica has had one since its gaps were noted, and wait for its end.
 
-        Outside a cluster, raise Failure if it has become a primary meanwhile.
+        Then remove the record of those gaps. A cluster's replica gets CLUSTER RESET SOFT, and joins again. Outside a
+        cluster, raise Failure if it has become a primary meanwhile.
         """
         group = yield from wait_for(
             context, lambda now: None if now.member(self.replica).is_healthy else f"{self.replica} is not in sync"
@@ -140,6 +141,7 @@ def meet(
     context.writable(newcomer.server).pipeline(commands)
 
     def is_unknown(now: Group) -> str | None:
+        """Return a reason to wait until the newcomer is a live member and all nodes agree, and then None."""
         has_arrived = newcomer.name in now.members and now.members[newcomer.name].connection
         return now.disagreement() if has_arrived else f"{newcomer.name} has not reached the cluster"
 
@@ -159,6 +161,7 @@ def forget(context: ApplyContext, group: Group, leaving: Member) -> Iterator[Eve
         context.writable(leaving.server).call("CLUSTER", "RESET", "HARD")
 
     def still_known(now: Group) -> str | None:
+        """Return a message that names a live node which still lists the leaving one, or None."""
         knowing = [member.name for member in now.live if any(node.id == leaving.id for node in member.nodes)]
         return f"{knowing[0]} still knows {leaving.name}" if knowing else None
 

@@ -35,6 +35,8 @@ def evident_primary(
 
     `named` is the choice of most Sentinels. `drawbacks(name)` gives a sort key of what speaks against a server.
     If the group has no primary, the replica with the lowest key wins among those that have every write.
+    Otherwise the best primary wins if the Sentinels name it and it has not restarted empty, or if the only servers with
+    keys that do not follow it are replicas with its history.
     """
     holders = _holders(roles)
     if not (primaries := [role for role in holders if not role.primary]):
@@ -63,11 +65,13 @@ def plan_one_primary(roles: Roles, primary: str) -> list[Mending]:
     """Return the transitions that make `primary` the only primary, with all other live servers following it.
 
     First the other primaries' writes are stopped, and the data that `primary` lacks is saved.
+    Raise UnsafeChange if a transition would lose data, or a server could not follow `primary`.
     """
     plan: list[Mending] = []
     now = dict(roles)
 
     def add(*transitions: Mending) -> None:
+        """Append the transitions to the plan, and apply them to the roles in `now`. Raise UnsafeChange if unsafe."""
         now.update(roles_after(now, *transitions))
         plan.extend(transitions)
 

@@ -63,7 +63,10 @@ class GroupOperation(Operation[Action]):
         return TOPOLOGY_LOCK
 
     def plan(self, context: PlanContext) -> Actions:
-        """Wait for loads and syncs, and yield the steps that end an earlier hand-over, then those of `plan_group`."""
+        """Wait for loads and syncs, and yield the steps that end an earlier hand-over, then those of `plan_group`.
+
+        The job's first plan also stores the roles that it sees, for the table of before and after.
+        """
         group = yield from _when_at_rest(context)
         yield from finish_hand_overs(context, group)
         roles = serving_roles(context, group)
@@ -99,6 +102,10 @@ def _when_at_rest(context: PlanContext) -> Generator[Pause, None, Group]:
     is_after_a_fault = context.job.plans > 1
 
     def unrest(now: Group) -> str | None:
+        """Return a message on a member that is not in sync, or None if there is none to wait for.
+
+        A stuck FAILOVER, or a hand-over that the Sentinels have missed, gives None too, since a step must end it.
+        """
         members = [each for each in now.members.values() if each.connection or each.is_loading or is_after_a_fault]
         restless = [each.name for each in members if not (each.is_healthy or (now.is_cluster and now.is_dead(each)))]
         is_passing = restless and not _stuck(now) and not _unannounced(now)

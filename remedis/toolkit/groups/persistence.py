@@ -26,7 +26,7 @@ class SaveRoles(Action):
     names: Sequence[str]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
-        """Save the roles of those of these servers that answer."""
+        """Save the role of each of these servers that answers in its config file, and yield any warnings on that."""
         group = look(context)
         yield from save_roles(context, [member for member in group.live if member.name in self.names])
 

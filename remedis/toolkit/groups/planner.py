@@ -445,6 +445,7 @@ def successor(roles: Roles, primary: str, avoid: Collection[str] = (), leaving: 
     here = roles[primary].machine
 
     def rank(role: Role) -> tuple[bool, int, bool, int, str]:
+        """Return a sort key by which the best replica to promote comes first."""
         is_unfit = bool(_promotion_obstacle(roles, role, leaving))
         return is_unfit, role.priority, role.machine == here, load[role.machine], role.name
 
@@ -456,6 +457,7 @@ def plan_promotion(roles: Roles, replica: str, leaving: Collection[str] = ()) ->
     """Return the transitions that promote a replica, and repoint the old primary's other direct replicas to it.
 
     The servers in `leaving` are restarted or removed next, and so are not repointed.
+    Raise UnsafeChange if the promotion is unsafe, or if one of the others cannot follow the new primary.
     """
     siblings = [role.name for role in replicas_of(roles, roles[replica].primary or UNKNOWN) if role.name != replica]
     promotion = Promote(replica, tuple(leaving))
@@ -527,11 +529,13 @@ def plan_restart(roles: Roles, names: Collection[str]) -> list[Transition]:
     """Return the transitions that restart these servers: replicas first, from the bottom of a chain up.
 
     A primary first hands over to a replica, if it has one. A replica that may lack writes then gets a full sync.
+    Raise UnsafeChange if a restart would cost data or service.
     """
     plan: list[Transition] = []
     now = dict(roles)
 
     def add(*transitions: Transition) -> None:
+        """Append the transitions to the plan, and apply them to the roles in `now`. Raise UnsafeChange if unsafe."""
         now.update(roles_after(now, *transitions))
         plan.extend(transitions)
 
@@ -589,6 +593,7 @@ def _neediest_primary(roles: Roles, replica: Role, leaving: Collection[str]) -> 
     """
 
     def need(primary: Role) -> tuple[bool, int, bool, str]:
+        """Return a sort key that prefers a primary the replica can follow, with few replicas, on another machine."""
         staying = [role for role in replicas_of(roles, primary.name) if role.name not in leaving]
         return bool(cannot_follow(replica, primary)), len(staying), primary.machine == replica.machine, primary.name
 

@@ -127,6 +127,8 @@ def rosters_of(hosts: Sequence[Host], fleet: Fleet, network: Network, silent: Ma
     """Ask these hosts and all that they name, and return one Roster for each replication group or cluster found.
 
     `silent` has the problem of each host that has just failed to answer. Those are not asked again.
+    Hosts are grouped by their links, their ids, their Sentinels and the inventory. A Roster's `problem` says if it has
+    no server, or may not be the whole group.
     """
     answers = {host.name: _Answer(Member(host, problem=silent[host.name])) for host in hosts if host.name in silent}
     waiting = {host.name: host for host in hosts if host.name not in answers}

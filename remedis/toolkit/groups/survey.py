@@ -86,7 +86,8 @@ class Survey:
     def look(self) -> Group:
         """Ask the group's servers and Sentinels now, and return what they say as a new Group.
 
-        Raise TransientError if no server answers, unless the job's scope is ANY_GROUP.
+        The members that answer are remembered, so that later looks ask them too. Raise TransientError if no server
+        answers, unless the job's scope is ANY_GROUP.
         """
         clones: list[Member] = []
         if self._is_cluster:
@@ -105,9 +106,10 @@ class Survey:
         return Group(dict(sorted(members.items())), self._is_cluster, sentinels, names, clones)
 
     def _read_cluster(self) -> tuple[dict[str, Member], list[Member]]:
-        """Return the cluster's members by name, and the further servers that have the node id of one of them.
+        """Ask the known nodes and all that they list, and return the cluster's members by name, and their clones.
 
-        Members that do not answer are as the other nodes describe them.
+        A clone is a further server with the node id of a member. Members that do not answer are as the other nodes
+        describe them. A server that knows none of this cluster's node ids is left out.
         """
         by_id: dict[str, Member] = {}
         clones: list[Member] = []
@@ -141,6 +143,7 @@ class Survey:
         """Ask `hosts` and their primaries and replicas in turn, and return the group's members by name.
 
         `found` has the members that are read already, which are returned too. Servers of other groups are left out.
+        The peers that are found are appended to `hosts`. A server with two names is kept once, by its inventory name.
         """
         members, asked = dict(found), set(found)
         for host in hosts:
@@ -189,7 +192,10 @@ class Survey:
             return Member(host, problem=str(failure), refuses_us=has_spoken)
 
     def _as_member(self, host: Host, server: ReadOnlyServer) -> Member:
-        """Return a member from the server's INFO, and its nodes or its ports. Refuse a Sentinel."""
+        """Read a server's INFO, and its CLUSTER NODES or else its ports, and return it as a Member with a connection.
+
+        The ports are cached by run id. Raise Failure if the server is a Sentinel.
+        """
         info, run_id = parse_info(server.call("INFO")), server.about.get("run_id", host.name)
         require_no_sentinel(server)
         if mode_of(server) == "cluster":
@@ -318,6 +324,7 @@ class Survey:
         """Return the name of the member that a Sentinel's entry is about, or None.
 
         It goes by run id, and else by address: the run id is empty after a failover, and old after a restart.
+        A match by run id is remembered for that address.
         """
         address, run_id = address_in(entry), entry["runid"].decode()
         if name := next((member.name for member in members.values() if run_id and member.run_id == run_id), None):
@@ -357,7 +364,8 @@ class Survey:
     def _name_at(self, namer: Member, address: Address, likely: Sequence[Member]) -> str | None:
         """Return the name of the member that the server `namer` means by this address, or None if that is unclear.
 
-        `likely` are the members to choose from.
+        `likely` are the members to choose from. The first test that fits exactly one decides: what a Sentinel has
+        shown, the inventory, the port, being healthy, and the member's own IP addresses.
         """
         others = [member for member in likely if member is not namer]
         if not is_port(address[1]):
@@ -428,7 +436,10 @@ class _Progress:
         self._syncs_before: dict[str, int] = {}
 
     def is_made_in(self, group: Group) -> bool:
-        """Return whether a load, save or sync has got further since the last call. Repeated full syncs do not count."""
+        """Return whether a load, save or sync has got further than at any earlier call, and remember how far it is.
+
+        Return False once a primary has begun more full syncs than its replicas explain, since those keep failing.
+        """
         if not any(
             each.is_catching_up or each.info.get("rdb_bgsave_in_progress") == "1" for each in group.members.values()
         ):

@@ -43,12 +43,14 @@ def switch(context: ApplyContext, primary: Member, replica: Member, address: Add
 
     Writes wait up to `catch_up` seconds for it. If it has not taken over, raise NotSwitched, or TransientError after a
     fault.
+    A FAILOVER that is stuck is aborted. If a request is lost and neither server tells the outcome, raise Failure.
     """
     fault = None
     with closing(replica.server.another_connection()) as second_link:
         prompter = context.writable(second_link).wire()
 
         def prompt() -> bool:
+            """Ask the replica to acknowledge its offset to the primary now, ignoring a lost connection. Return True."""
             # A paused primary asks for no acknowledgement, and a replica sends one only each second by itself.
             with suppress(TransientError):
                 prompter.send(pack([("REPLCONF", "GETACK", "*")]))  # it has no reply
@@ -137,6 +139,7 @@ def switch_in_cluster(context: ApplyContext, primary: Member, replica: Member) -
     """Send CLUSTER FAILOVER to the replica, and return once it is the primary.
 
     If it is not in time, raise NotSwitched, or TransientError after a lost request. If it stays silent, raise Failure.
+    The time of the attempt is first stored in a record, which `time_until_election` reads.
     """
     attempt = int(replica.server.setting("cluster-manual-failover-timeout") or _CLUSTER_ATTEMPT_MS) / 1000
     context.records.put(context.keyspace, _VOTED + primary.id, time.time())

@@ -39,6 +39,7 @@ def check_links(context: PlanContext, server: ReadOnlyServer, files: TlsFiles) -
 
     It has each reason why a link could not be made again, and the hosts whose files could not be read.
     Roles change, so any server may come to connect to any other.
+    Each host's files are read once in a run, and cached.
     """
     group = look(context)
     others = [(member.host, member.connection, False) for member in group.members.values()]

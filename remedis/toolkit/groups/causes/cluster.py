@@ -48,6 +48,10 @@ def moved_nodes(cluster: Group, _: PlanContext) -> Iterator[Cause]:
     addresses = {member: bus_address(member)[:2] for member in {member for pair in apart for member in pair}}
 
     def old_address(seeker: Member, sought: Member) -> Address | None:
+        """Return the outdated host and port that `seeker` has for `sought` in its CLUSTER NODES.
+
+        Return None if it has no entry for that node, if the entry is current, or if a third node reaches it there.
+        """
         lines = [(each, node) for each in cluster.live for node in each.nodes if node.id == sought.id]
         if not (line := next((node for each, node in lines if each is seeker), None)):
             return None

@@ -220,6 +220,7 @@ def followers_to_save(group: Group, roles: Roles, plan: Sequence[Mending]) -> li
     """
 
     def is_at_stake(move: Rejoin) -> bool:
+        """Return whether the replica that this transition repoints may hold keys that it would lose by that."""
         replica = group.member(move.server)
         if (source := source_of(roles, move.server)) != move.server:
             # The two counts are of different moments, so a small lead shows nothing.

@@ -77,6 +77,10 @@ def _failing_sync(context: PlanContext, group: Group, replica: Member, primary: 
     """Yield at most one cause: a dump that the replica cannot load, a refused login, or a fault in its recent log."""
 
     def cause(why: str, fault: SyncFault | None = None) -> Cause:
+        """Return a `sync-failing` Cause with the reason `why`. Only with a `fault` is `repair` its cure.
+
+        A login fault also gets the flags that guard the replica's keys, and --to if the primary seems emptied.
+        """
         evidence = f"it cannot synchronise with {primary.name}: {why}"
         flags = _flags_for_a_login(replica, primary) if fault is SyncFault.LOGIN else {}
         if fault is SyncFault.LOGIN and (doubt := emptied_primary(group, replica, primary)):

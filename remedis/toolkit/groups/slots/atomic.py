@@ -72,8 +72,8 @@ def move(
 ) -> Iterator[Event]:
     """Move the slots from source to target by the servers' atomic migration, and yield `progress` until it ends.
 
-    Raise Failure if it fails. If `watch` shows that the target has lost a replica, cancel the migration and raise
-    TransientError.
+    Raise Failure if it fails, and TransientError if the server refuses or forgets it. If `watch` shows that the target
+    has lost a replica, cancel the migration and raise TransientError.
     """
     # Redis is told on the target, and Valkey on the source.
     on_target = target.server.offers("cluster|migration")

@@ -70,6 +70,8 @@ class Balancer:
         """Yield the steps that mend what an earlier attempt or another tool left: unowned slots, lost keys, open slots.
 
         Raise Failure if a slot's owner is down or, without --repair, if another tool has left a slot open.
+        It first waits for atomic migrations under way, and puts back borrowed settings. It keeps `cluster` up to date,
+        and ends with a critical finding if moved slots have lost keys.
         """
         self._context.session.done_writing = False
         self._require_cluster()
@@ -85,7 +87,7 @@ class Balancer:
         for peer, corrections in repair.misinformed(self.cluster).items():
             yield repair.InformNode(peer, corrections).as_step()
         for spool in Spool.left_behind(self._context, self._record.sources):
-            yield from self._restore_spool(spool)
+            yield from self._restore_and_drop_spool(spool)
         yield from self._close_open_slots()
         yield from self._close_on_replicas()
         yield from self._count_moved_keys(were_open)
@@ -102,15 +104,20 @@ class Balancer:
             )
 
     def _assign_unowned_slots(self) -> Actions:
-        """Yield the steps that assign the slots which an earlier move left without an owner when its target failed."""
+        """Yield the steps that assign the slots which an earlier move left without an owner when its target failed.
+
+        After each step, survey `cluster` again.
+        """
         for owner, slots in repair.new_owners(self.cluster, self._record.transfers).items():
             yield repair.AssignSlots(self.cluster, owner, slots).as_step()
             self.cluster = look(self._context)
 
-    def _restore_spool(self, spool: Spool) -> Actions:
-        """Yield a step that restores a spool's keys if the target may have lost them, and always one that deletes it.
+    def _restore_and_drop_spool(self, spool: Spool) -> Actions:
+        """Yield the steps that put back a leftover spool's keys where needed, and then delete the spool's file.
 
-        A spool is our local copy of the keys that an earlier run was moving.
+        A spool is our local copy of the keys that an earlier run was moving. They are restored only if the target may
+        have lost them in a failover or a restart, and `cluster` is then surveyed again. First raise Failure if a write
+        of ours got no reply and may still arrive.
         """
         self._context.session.require_fenced()  # a late MIGRATE would move keys that are in no spool
         successor = spool.before.successor(self.cluster)
@@ -128,9 +135,11 @@ class Balancer:
             yield from recovery.account(self.cluster, transfer, were_open)
 
     def _close_open_slots(self) -> Actions:
-        """Yield the steps that close open slots. Without --repair, raise Failure for those of another tool's move.
+        """Yield the steps that close open slots and fetch their stray keys, in rounds, until a new survey finds none.
 
-        Warn of slots that start empty, and of deleted keys that may come back. Raise Failure if slots keep opening.
+        It looks at the journal's slots or, with --repair, at all. Warn of keys on a silent node, of slots that start
+        empty, and of deleted keys that may come back. Raise Failure if slots keep opening, if a fix involves a
+        forgotten node or, without --repair, if another tool has left a slot open.
         """
         suspects: Collection[int] = range(SLOTS) if self._options.repair else self._record.slots
         if foreign := sorted(self.cluster.open_slots - set(suspects)):
@@ -174,9 +183,10 @@ class Balancer:
                 yield repair.CloseOnReplicas(primary, sorted(slots)).as_step()
 
     def _reveal_hidden_keys(self, suspects: Collection[int]) -> Actions:
-        """Yield the step that uncovers keys in the `suspects` slots on nodes that hide keys of slots they do not own.
+        """If a primary hides its keys in other nodes' slots, yield the step that finds them, and refresh `cluster`.
 
-        Under --check that step does not run, so also yield a note that says so.
+        That step opens each slot in `suspects` on those primaries, and leaves it open where they have keys. Under
+        --check it does not run, so also yield a `not-checked` note. Without suspects, do nothing.
         """
         if suspects and (hiding := repair.nodes_hiding_keys(self.cluster)):
             yield repair.RevealHiddenKeys(self.cluster, suspects).as_step()
@@ -208,6 +218,7 @@ class Balancer:
 
         Also yield warnings, a table of the nodes' shares, and findings on what stays uneven. Raise Failure if a slot
         has no owner, a node is down, or a target cannot take its slots.
+        It surveys `cluster` anew before the plan and after the moves, and then measures the load again.
         """
         options, resuming = self._options, self.resuming
         if not all(self.cluster.owners):
@@ -276,7 +287,10 @@ class Balancer:
         return weights
 
     def finish(self) -> Actions:
-        """Yield the step that empties the rebalance journal, unless it is empty already."""
+        """Yield the step that empties the rebalance journal, unless it is empty already.
+
+        Before that step, set the session's `done_writing`, so that slow replicas no longer hold the run up.
+        """
         if self._record != journal.RebalanceRecord():
             self._context.session.done_writing = True
             yield CloseRecord(self.cluster, self._record).as_step()
@@ -288,6 +302,7 @@ class Balancer:
 
         `owners` and `load` are by slot, and the slots in `pinned` must stay. A slot with a key too big for MIGRATE
         yields a warning and, without --allow-stall, is added to `pinned`.
+        The sources' key sizes are scanned where needed. With a saved plan, only its approved moves are planned.
         """
         # Only the nodes that are to give slots are scanned for big keys, so plan, look, and plan again.
         cleared: set[int] = set()

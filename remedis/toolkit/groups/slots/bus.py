@@ -49,6 +49,7 @@ def introduce(context: ApplyContext, members: Sequence[Member]) -> Iterator[Even
             context.writable(member.server).pipeline([("CLUSTER", "MEET", *addresses[other]) for other in others])
 
     def unlinked(now: Group) -> str | None:
+        """Return a message if two of these nodes have no link in the survey `now`, or else None."""
         return missing_link([now.member(member.name) for member in members])
 
     with suppress(GaveUp):  # the advice in that message is for when the greetings have failed

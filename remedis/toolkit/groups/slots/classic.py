@@ -116,8 +116,8 @@ class ClassicMover:
     def _begin_round(self, server: Server, slots: Sequence[int]) -> bool:
         """Choose the next round's keys, up to 16 MB from these slots on `server`, and return whether there are any.
 
-        They are sized anew, since they may have grown since the plan.
-        Raise Failure if a key would stall a server, or if the target has no room for the round.
+        Store `server` and each key's slot and size for `_send`. The keys are sized anew, since they may have grown
+        since the plan. Raise Failure if a key would stall a server, or if the target has no room for the round.
         """
         listed = server.pipeline([("CLUSTER", "GETKEYSINSLOT", slot, _LISTED_KEYS) for slot in slots])
         self._server = server
@@ -141,6 +141,7 @@ class ClassicMover:
         """Save the round's keys to a spool, send them, and delete the spool once the target's replicas have them.
 
         Yield `progress`, and a warning for each key that is too big for the spool.
+        After an error the spool's file stays, with only the keys that were sent.
         """
         spool = Spool(self._source.id, watch.position(), atomic=False)
         for _ in spool.copy(self._server, self._sizes, float("inf")):

@@ -46,6 +46,7 @@ class Mover:
 
         `keys` has the number of keys in each slot. Progress is yielded, counted from `done` of the plan's `total`
         slots. Raise Failure if the target has no room or evicts keys, and TransientError if its replicas fall behind.
+        At the end, wait for the source's replicas too. After the plan's last slot, set the session's `done_writing`.
         """
         keyspace = self._context.keyspace
         watch = ReplicaWatch(keyspace, target)
@@ -92,6 +93,7 @@ class Mover:
         """Close the slot of `fix`: MIGRATE its remaining keys to the target or, if it has no owner, assign it there.
 
         Then clear its MIGRATING and IMPORTING flags on every primary. Raise Failure if a key is too big to move.
+        The slot is first added to the journal, and keys move only once the target's replicas have caught up.
         """
         slot, target = fix.slot, fix.target
         self._note_slots([slot])

@@ -180,11 +180,18 @@ class _Assignment:
         """
 
         def beyond(sign: int, margin: float) -> dict[str, float]:
+            """Return, by node, how much its load is above (`sign` 1) or below (`sign` -1) its fair load.
+
+            Only the part beyond the fraction `margin` of that fair load counts. Nodes within it are left out.
+            """
             excess = {node: sign * (self.load[node] - fair) - margin * fair for node, fair in self.fair.items()}
             return {node: amount for node, amount in excess.items() if amount > 0}
 
         def widened(sign: int, total: float) -> dict[str, float]:
-            """Return quotas for the side that has less to move. It makes up the rest from its furthest nodes."""
+            """Return, by node, the load to give (`sign` 1) or to take (`sign` -1), so that the sum reaches `total`.
+
+            It searches for the widest margin, up to `band`, at which the amounts from `beyond` add up to that.
+            """
             low, high = 0.0, band
             for _ in range(30):
                 middle = (low + high) / 2

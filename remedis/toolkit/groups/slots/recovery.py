@@ -70,6 +70,7 @@ class SpoolRestore(Action):
 
         They go to the present primary of the target's shard or, if that shard is gone, to the slot's `owner`.
         If that primary is not the owner, it is first set to import the slot, and keys that the owner has are skipped.
+        If it is the owner and has the slot as MIGRATING, that flag is cleared first.
         """
         holder = self._successor or owner
         saved = self._spool.keys

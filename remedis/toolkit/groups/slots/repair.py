@@ -218,7 +218,11 @@ class RevealHiddenKeys(Action):
     suspects: Collection[int]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
-        """Open each suspect slot for a moment on the nodes that hide keys, and leave it open where keys show."""
+        """Set each suspect slot to IMPORTING on the primaries that hide keys, and count its keys there.
+
+        A slot with keys stays open, and any other is closed at once. A node's own slots and open slots are skipped, and
+        so are those of a dead node. Progress is yielded.
+        """
         owners = self.cluster.owners
         primaries = {peer.id for peer in self.cluster.primaries}
         holders = _holders(self.cluster, [slot for slot in self.suspects if not owners[slot]])
@@ -276,16 +280,18 @@ def _neighbour(cluster: Group, slot: int, believed: Collection[str]) -> Member:
     """
 
     def distance(peer: Member) -> int:
+        """Return how far the slot is from the nearest end of this primary's ranges, or SLOTS if it has none."""
         return min((abs(slot - end) for span in peer.own.ranges for end in span), default=SLOTS)
 
     return min(cluster.primaries, key=lambda peer: (peer.id not in believed, distance(peer)))
 
 
 def _fix(cluster: Group, slot: int, owner: Member | None, strays: list[Member], believed: Collection[str]) -> Fix:
-    """Return the Fix for a slot: move it from `owner` to the node that imports it or has keys in it, if there is one.
+    """Return the Fix for a slot: move it from `owner` to the node that it is migrating to, or that has keys in it.
 
-    Else the owner keeps it. An unowned slot goes to such a node, or else to a neighbour. If several fit, raise Failure.
-    `strays` are the non-owners that have keys in it. `believed` are the ids that some primary takes for its owner.
+    If there is no such node, the owner keeps it. An unowned slot goes to the node that has keys in it or imports it, or
+    else to the owner of the nearest slot. If several fit for that, raise Failure. `strays` are the non-owners that have
+    keys in it. `believed` are the ids that some primary takes for its owner.
     """
     importers = [peer for peer in cluster.primaries if slot in peer.own.importing and peer is not owner]
     if not owner:  # the source was told that the move is over, and the target was not

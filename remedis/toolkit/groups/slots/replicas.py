@@ -106,6 +106,7 @@ class ReplicaWatch:
         """Wait until every replica has caught up with the primary. The run can be stopped meanwhile.
 
         Raise Failure after a minute. A full sync is given as long as it takes.
+        It yields Pauses, and reads the list of replicas again about once a second.
         """
         name = self._primary.name
         started = time.monotonic()
@@ -146,6 +147,7 @@ class ReplicaWatch:
         """Read the primary's CLUSTER NODES, and set `replicas` to the node ids of its replicas.
 
         Also set `may_fail_over`, which is True if any node is a replica, since the cluster can give it to this primary.
+        Later waits are for the replicas that are found here.
         """
         primary, hosts = self._primary, self._keyspace.topology.hosts_by_id
         known = read_nodes(primary.server)

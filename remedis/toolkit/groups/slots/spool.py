@@ -58,6 +58,7 @@ class Spool:
         """Read the DUMP and the expiry of each key in `sizes` into memory, and yield after each batch.
 
         Of a key above `most_bytes`, or whose reply the server has no memory for, only the name is kept.
+        `sizes` has each key's bytes. The copies go to `keys`, and `batch_bytes` is set to fit the server's free memory.
         """
         memory = Memory.of(server)
         room = max(_LEAST_REPLY, memory.free // 2) if memory.evicts else 2**62
