@@ -12,6 +12,34 @@ def _digits(raw: bytes) -> int:
 
 def listpack(blob: bytes) -> list[int]:
     """Return the length of each entry of a listpack. An integer counts as its decimal text."""
+    return _equal_lengths(blob) or _each_length(blob)
+
+
+def _equal_lengths(blob: bytes) -> list[int]:
+    """Return the lengths of a listpack's entries if all are strings of one length under 4,096 bytes, and else [].
+
+    Lists of ids are often like that. One slice then checks all their headers, with no loop.
+    """
+    first = blob[6]
+    if 0x80 <= first < 0xC0:
+        header = blob[6:7]
+        length = first & 0x3F
+    elif 0xE0 <= first < 0xF0:
+        header = blob[6:8]
+        length = int.from_bytes(header) & 0x0FFF
+    else:
+        return []
+    size = len(header) + length
+    stride = size + (1 if size < 128 else 2)
+    count, rest = divmod(len(blob) - 7, stride)
+    if rest or blob[-1] != _END:
+        return []
+    is_even = all(blob[at:-1:stride].count(byte) == count for at, byte in enumerate(header, start=6))
+    return [length] * count if is_even else []
+
+
+def _each_length(blob: bytes) -> list[int]:
+    """Walk a listpack entry by entry, and return their lengths."""
     found = []
     at = 6
     while (first := blob[at]) != _END:

@@ -236,8 +236,8 @@ class DumpValueReader:
             else:
                 length, entries = self._unpack(packed.listpack if of_listpacks else packed.ziplist)
             size += self.model.list_node(length)
-            elements = elements + len(entries)
-            largest = max(largest, *entries, 0)
+            elements += len(entries)
+            largest = max(largest, max(entries, default=0))
         return Value("list", "quicklist", size, elements, largest)
 
     def _stream(self, generation: int) -> Value:

@@ -81,6 +81,22 @@ def test_a_real_dump_has_the_servers_keys_and_nearly_its_sizes(sandbox, tmp_path
     assert quick["bytes"] == careful["bytes"]
 
 
+def test_lists_of_even_and_uneven_elements_have_their_length_and_their_largest(server, db, tmp_path):
+    chance = random.Random(1)
+    lists = {}
+    for length in (1, 2, 36, 63, 64, 125, 126, 300, 4095, 4096):
+        even = [length] * 40
+        lists[b"even:%d" % length] = even
+        lists[b"same-sum:%d" % length] = [*even, length - 1, length + 1]
+        lists[b"uneven:%d" % length] = [length, *(chance.randrange(2 * length) for _ in even)]
+    for key, lengths in lists.items():
+        db.rpush(key, *(b"x" * length for length in lengths))
+    server.call("SAVE")
+    _, rows = report(server.folder / "dump.rdb", tmp_path)
+    found = {key: (int(row["num_elements"]), int(row["len_largest_element"])) for (_, key), row in rows.items()}
+    assert found == {key: (len(lengths), max(lengths)) for key, lengths in lists.items()}
+
+
 @pytest.fixture
 def dump(server):
     load_variety(server, 200)
