@@ -55,5 +55,8 @@ def without_secrets(document: Any) -> Any:
     if isinstance(document, dict):
         return {name: value if name in _NAMES else without_secrets(value) for name, value in document.items()}
     if isinstance(document, list | tuple):
+        # One look is enough for a page of key names, which seldom holds a secret.
+        if set(map(type, document)) == {str} and hide_secrets(joined := "".join(document)) == joined:
+            return list(document)
         return [without_secrets(item) for item in document]
     return hide_secrets(document) if isinstance(document, str) else document
