@@ -364,7 +364,8 @@ class Job:
         """Act on one event that the task has yielded. `planning` says that it is from `plan` or `verify`.
 
         Progress is shown and throttled, a Pause sleeps, and Bookkeeping writes to the state folder, except in a check.
-        Any other event is recorded in the result.
+        Any other event is recorded in the result, and a task that never ends also shows its findings at once.
+        New work done, or a Pause, restarts the --recover-for clock.
         """
         if isinstance(event, Progress):
             if not planning and event.so_far and event.so_far != self._so_far:
