@@ -196,6 +196,7 @@ class _Turn(OneTask):
         """Return the results by host name, for each host of this turn.
 
         A host whose work another host did in an earlier turn gets those earlier results too.
+        With `limit`, or for a task that uses no server, all results go to the step's own host.
         """
         step = self._step
         if step.settings.limit or self._is_local:

@@ -200,6 +200,7 @@ class KeyspaceIdentity:
     def _was_apart(self, recorded: "KeyspaceIdentity") -> bool:
         """Return whether this primary was running when the record was made, and was no member of that keyspace.
 
+        A member shares an address or a Sentinel with the record.
         A copy that was seeded by replication keeps the replication id of its origin for good.
         """
         shares_a_member = recorded._spelled(self.addresses) & recorded.addresses or self.sentinels & recorded.sentinels

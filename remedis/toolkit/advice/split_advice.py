@@ -25,7 +25,10 @@ class SplitAdvice(NamedTuple):
 
 
 def advise_split(where: Readable, key: bytes, kind: str, length: int) -> SplitAdvice:
-    """Return the options for splitting a key, and the reason. Only a hash is read, for a sample of its fields."""
+    """Return the `split` task's options that suit a key, such as `into` and `layout`, and the reason.
+
+    Only a hash is read, for a sample of its fields.
+    """
     items: list[Any] = []
     if kind == "hash":
         with suppress(ElementTooLarge, CommandError):

@@ -50,7 +50,7 @@ class Memory:
 
     @property
     def reserve(self) -> int:
-        """The bytes below maxmemory that remedis leaves to the application."""
+        """The bytes below maxmemory that remedis leaves to the application: a share of it, with a minimum."""
         return max(_LEAST_RESERVE, int(self.limit * _RESERVE))
 
     @property

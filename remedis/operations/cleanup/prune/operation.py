@@ -99,7 +99,10 @@ class Prune(Operation[RuleWork]):
         return {"rules": [{rule.operation.task(): rule.operation.as_given()} for rule in self._policy(host)]}
 
     def work_for(self, host: Host) -> dict[str, Any]:
-        """Return the task of each rule in this host's policy, with the options that decide its work."""
+        """Return {"rules": [(task, options), ...]} for this host's policy.
+
+        Under a play's `serial`, a keyspace is skipped if an earlier batch of hosts ran the same rules on it.
+        """
         return {"rules": [(rule.operation.task(), rule.operation.work_for(host)) for rule in self._policy(host)]}
 
     def database(self, host: Host) -> int:

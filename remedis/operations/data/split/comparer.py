@@ -190,6 +190,7 @@ class FieldComparer:
         """Return the shared target keys of these cells that exist and belong to someone else.
 
         Those that the split has made, or that can be shown to be the application's dual writes, are left out.
+        Once new code may write a target alone, only keys that existed before the split count.
         """
         if not self.layout.shares_keys:
             return set()

@@ -66,6 +66,7 @@ def removable_orphans(split: SplitRun, source: Source) -> Generator[Progress, No
 
     That is all with --prefer source, and none with --prefer target.
     Otherwise it is those in shared keys that remedis made, since any other key may be another program's.
+    It is none while the source does not lead, or before the survey of the targets is done.
     """
     may_remove = split.prefer == "source" or (split.layout.shares_keys and split.prefer is None)
     if not (may_remove and split.comparer.lead == "source" and split.journal.marks.get("surveyed")):

@@ -340,7 +340,7 @@ def _size_and_growth(row: Mapping[str, Any]) -> str:
 
 
 def _ttl_words(row: Mapping[str, Any]) -> str:
-    """Return a family's TTLs in words."""
+    """Return in words what share of a family has no TTL, and the median and longest TTL of the rest."""
     words = [f"{row['without_ttl']:.0f}% with no TTL"] if row["without_ttl"] else []
     if row["median_ttl"] is not None:
         words.append(f"TTLs of about {format_duration(row['median_ttl'])}, up to {format_duration(row['longest_ttl'])}")

@@ -102,7 +102,7 @@ def _memory_now(check: CheckContext) -> str:
 
 
 def _evicting(check: CheckContext, evictions: Sequence[PastEvent], now: Reading) -> Finding:
-    """Return the finding that says how many keys the server has evicted, and when."""
+    """Return the finding that says how many keys the server has evicted, and when. For a few it is a note."""
     evicted = round(sum(event.amount for event in evictions))
     when = _ago(evictions[-1]._replace(start=evictions[0].start), now)
     limit = f" within its limit of {format_size(now.memory_limit)}" if now.memory_limit else ""

@@ -65,7 +65,8 @@ def is_gentle_on(words: Sequence[str], key: MeasuredKey) -> bool:
 def are_gentle_together(words: Sequence[str], keys: Sequence[MeasuredKey]) -> bool:
     """Return whether these keys are small enough in total for the command not to stall the server.
 
-    The caller has already checked each key alone, with `is_gentle_on`.
+    Both bytes and elements count, and for UNLINK only the bytes of strings. A command that takes one element,
+    or a stated number, always passes. The caller has already checked each key alone, with `is_gentle_on`.
     """
     if len(keys) < 2 or words[0] in _MOVES_ONE or _elements_asked_for(words) is not None:
         return True

@@ -31,7 +31,10 @@ class Drawbacks(NamedTuple):
 
 
 def drawbacks_of(member: Member, shard: Sequence[Member]) -> Drawbacks:
-    """Return what speaks against a server as the primary, compared with the live servers in `shard`."""
+    """Return what speaks against a server as the primary, compared with the live servers in `shard`.
+
+    It may take writes of its own, lack keys or logins, evict, refuse writes, save nothing, or have a poor priority.
+    """
     return Drawbacks(
         is_writable=takes_own_writes(member),
         lacks_keys=bool(_fuller_copy(member, shard)),
