@@ -337,3 +337,9 @@ def test_a_check_names_the_subscribers_that_fewer_channels_close(sandbox, channe
         assert run(sandbox, [server], users).code == 0
         assert (b"name=listener" not in server.call("CLIENT", "LIST")) == is_closed
         assert ("listener" in warning.get("message", "")) == is_closed
+
+
+def test_from_a_host_outside_the_selected_groups_is_a_failure(sandbox):
+    model, other = sandbox.server(f"user app on >{OLD} ~* +get"), sandbox.server()
+    assert run(sandbox, [model, other], {}, "--from", model.name, "--limit", other.name).code == 1
+    assert run(sandbox, [model, other], {}, "--from", model.name).code == 0
