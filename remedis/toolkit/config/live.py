@@ -14,6 +14,7 @@ from remedis.toolkit.keys.headroom import Memory, evictable_keys
 
 BACKLOG = "repl-backlog-size"
 MEMORY_SETTINGS = ("maxmemory", "maxmemory-policy", BACKLOG)
+PORTS = ("port", "tls-port")
 
 
 def stops_writes_after_failed_save(settings: Mapping[str, str]) -> bool:
@@ -78,9 +79,12 @@ def setting_order(name: str, before: str, after: str) -> int:
     """Return the sort key for the change of a setting, so that the server comes to no harm between two changes.
 
     A server acts on each value at once. So a higher maxmemory comes before the policy, and a lower one after it.
-    The backlog is last, since Redis 6.2 allocates it at once.
+    The backlog comes after both, since Redis 6.2 allocates it at once.
     A new dir is first, since an AOF or a snapshot that starts in the old one cannot be finished.
+    A port is closed after all else, since the one that replaces it may be refused.
     """
+    if name in PORTS and after == "0":
+        return 3
     if name == "dir":
         return -2
     if name != "maxmemory":

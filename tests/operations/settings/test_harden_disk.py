@@ -99,3 +99,11 @@ def test_undo_does_not_stop_writes_while_the_snapshot_still_fails(sandbox):
     assert remedis(*words, "--only", "--set", "stop-writes-on-bgsave-error=no", "--persist", "none").code == 0
     assert remedis(*words, "--undo").code == 1
     assert client(server).set("order", 1)
+
+
+@pytest.mark.parametrize(
+    ("line", "is_warned"), [('save ""', True), ("save 7200 1", False), ("stop-writes-on-bgsave-error no", False)]
+)
+def test_first_save_points_get_a_warning_if_a_failed_snapshot_would_stop_writes(sandbox, line, is_warned):
+    plan = remedis("harden", "--url", sandbox.server(line).url, "--only", "--set", "save=3600 1", "--check")
+    assert ("refuses all writes" in " ".join(plan.text.split())) == is_warned

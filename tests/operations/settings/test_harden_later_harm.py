@@ -160,3 +160,49 @@ def test_the_last_port_is_not_closed(server):
     outcome = remedis("harden", "--url", server.url, "--only", "--set", "port=0")
     assert outcome.code == 1
     assert "listen nowhere" in outcome.text
+
+
+@pytest.mark.parametrize("order", [1, -1], ids=["closed first", "opened first"])
+def test_a_port_stays_open_if_the_one_that_replaces_it_is_refused(sandbox, order):
+    fleet = Fleet(sandbox, "plain", 0)
+    (server,) = fleet.servers
+    assert harden(fleet, *["port=0", f"tls-port={sandbox.free_port()}"][::order]).code == 1  # it has no certificate
+    assert client(server).ping()
+    assert "port 0" not in server.config_file.read_text()
+
+
+def test_requirepass_does_not_drop_the_other_password_of_a_rotation(sandbox):
+    fleet = Fleet(sandbox, "plain", 0)
+    (server,) = fleet.servers
+    server.call("ACL", "SETUSER", "default", ">next-Pw")
+    assert harden(fleet, "requirepass=next-Pw").code == 1
+    assert client(server).ping()
+
+
+def test_an_undo_does_not_leave_a_replica_with_one_users_name_and_anothers_password(sandbox):
+    fleet = Fleet(sandbox, "plain", 1, ["user repl on >repl-Pw +psync +replconf +ping"])
+    assert harden(fleet, "masteruser=repl", "masterauth=repl-Pw").code == 0
+    assert "could no longer follow" in fleet.run("harden", "--undo").text
+    assert fleet.replica.client.setting("masteruser") == "repl"
+
+
+def test_an_undo_warns_of_the_address_that_it_gives_up(sandbox):
+    fleet = Fleet(sandbox, "plain", 0)
+    assert harden(fleet, "bind=127.0.0.1 127.0.0.2").code == 0
+    assert "address-changes" in fleet.run("harden", "--undo", "--check").findings
+
+
+def test_a_rerun_saves_the_masterauth_that_was_left_live(sandbox):
+    fleet = Fleet(sandbox, "plain", 0, ['masterauth ""'])
+    (server,) = fleet.servers
+    assert harden(fleet, flags=["--masterauth", "--persist", "none"]).code == 0
+    assert harden(fleet, flags=["--masterauth"]).code == 0
+    server.restart()
+    assert server.client.setting("masterauth") == sandbox.password
+
+
+@pytest.mark.parametrize("flags", [["--guard-user", "default"], ["--masterauth"]], ids=["guard", "masterauth"])
+def test_a_flag_that_a_hidden_config_defeats_fails_the_host(sandbox, flags):
+    outcome = harden(Fleet(sandbox, "plain", 0, ['rename-command CONFIG ""']), flags=flags)
+    assert outcome.code == 1
+    assert flags[0] in outcome.findings["config-hidden"]["message"]

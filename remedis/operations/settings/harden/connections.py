@@ -6,8 +6,9 @@ from remedis.core.errors import Failure
 from remedis.core.results import Change
 from remedis.core.text import count
 from remedis.server.connection import ReadOnlyServer
+from remedis.toolkit.config.live import PORTS
 
-_LISTENERS = ("port", "tls-port", "unixsocket")
+_LISTENERS = (*PORTS, "unixsocket")
 
 
 def require_a_listener(server: ReadOnlyServer, changes: Sequence[Change]) -> None:

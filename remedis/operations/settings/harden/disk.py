@@ -28,6 +28,21 @@ def require_working_snapshots(server: ReadOnlyServer, changes: Sequence[Change])
         )
 
 
+def warn_of_first_snapshots(server: ReadOnlyServer, changes: Sequence[Change]) -> Iterator[Finding]:
+    """Yield a warning if a server without save points gets some, and would refuse writes after a failed snapshot."""
+    new = {change.subject: str(change.after) for change in changes if change.subject in _SETTINGS}
+    if (
+        "save" in new
+        and not (now := read_live(server, _SETTINGS))["save"]
+        and stops_writes_after_failed_save(now | new)
+    ):
+        message = (
+            "the server refuses all writes once a snapshot fails, as it does in a dir that is read-only or full. "
+            "Let a BGSAVE succeed first"
+        )
+        yield Finding("side-effect", "warning", "save", message)
+
+
 def require_loadable_aof(server: ReadOnlyServer, changes: Sequence[Change]) -> None:
     """Raise Failure if the changes turn on an AOF from which a restart would skip ordinary transactions."""
     if _would_skip(server, changes, "~* +@write -@dangerous", if_hidden="~* +@all"):

@@ -27,6 +27,7 @@ from remedis.operations.settings.harden.disk import (
     require_loadable_aof,
     require_working_snapshots,
     wait_for_aof,
+    warn_of_first_snapshots,
     warn_of_skipped_writes,
 )
 from remedis.operations.settings.harden.passwords import current_requirepass, require_no_lockout
@@ -54,7 +55,7 @@ from remedis.toolkit.config.borrowed import SETTINGS_TURN, GiveBack, still_borro
 from remedis.toolkit.config.files import ConfigFiles
 from remedis.toolkit.config.goals import BASELINE, Goal, goals_for, read_settings, shown
 from remedis.toolkit.config.ledger import HardenRecord, Undo
-from remedis.toolkit.config.live import MEMORY_SETTINGS, read_live, require_room, set_live, setting_order
+from remedis.toolkit.config.live import MEMORY_SETTINGS, PORTS, read_live, require_room, set_live, setting_order
 
 
 @dataclass
@@ -174,9 +175,11 @@ class Harden(Operation[HardenWork]):
 
     def _check_reversal(self, context: PlanContext, reversal: Reversal) -> Iterator[Finding]:
         """Raise Failure if an undo's live values or restored files would do harm, and warn of side effects."""
+        restored = [Goal(change.subject, str(change.after)) for change in reversal.changes]
+        require_no_lockout(context, restored, {}, only=True)
         self._require_harmless(context, reversal.changes)
-        self._require_own_data_files(context, {each.subject: str(each.after) for each in reversal.changes})
-        yield from warn_of_side_effects(reversal.changes)
+        self._require_own_data_files(context, {goal.name: goal.value for goal in restored})
+        yield from _warnings(context.server, reversal.changes)
         if reversal.texts:
             texts = {path: restored for path, (_, restored) in reversal.texts.items()}
             file_only = sorted(reversal.undo.saved.keys() - {change.subject for change in reversal.changes})
@@ -192,7 +195,9 @@ class Harden(Operation[HardenWork]):
             return
         goals = [goal for goal in goals if goal.name in self.set or not self.only]
         harmless = [goal for goal in goals if any(goal.name == each.name for each in BASELINE)]
-        if by_hand := [goal.name for goal in goals if goal not in harmless]:
+        by_hand = [goal.name for goal in goals if goal not in harmless]
+        by_hand += [flag for flag, on in (("--guard-user", self.guard_user), ("--masterauth", self.masterauth)) if on]
+        if by_hand:
             message = "is renamed or disabled, so remedis cannot tell what these would do. Set them in the file by hand"
             yield Finding("config-hidden", "critical", "CONFIG", f"{message}: {', '.join(by_hand)}")
         if self.at_restart:
@@ -211,7 +216,7 @@ class Harden(Operation[HardenWork]):
         Yield findings on side effects and values that await a restart. With --check or no work, yield the summary too.
         If the server has restarted since the last run, also have its record updated.
         """
-        goals = [*goals, *self._masterauth_goal(context)]
+        goals = [*goals, *self._masterauth_goal(context, goals)]
         unread = [goal.name for goal in goals if goal.name not in live or guard.user_of(goal.name)]
         live |= read_live(context.server, unread)
         goals.sort(key=lambda goal: setting_order(goal.name, live[goal.name], goal.value))
@@ -262,10 +267,7 @@ class Harden(Operation[HardenWork]):
             context, {each.name: each.value for each in goals if each in unmet or each.name in places}
         )
         yield from check_comeback(context, for_restart)
-        yield from warn_of_side_effects(now + later)
-        yield from warn_of_new_address(context.server, now + later)
-        yield from warn_of_refused_reads(context.server, _by_canonical_names(now))
-        yield from warn_of_skipped_writes(context.server, now)
+        yield from _warnings(context.server, now, later)
 
     def _require_harmless(self, context: PlanContext, changes: Sequence[Change]) -> None:
         """Raise Failure if the changes would block writes or connections, evict keys, or spoil the AOF's next load.
@@ -323,12 +325,18 @@ class Harden(Operation[HardenWork]):
                 possible.append(safe)
         return possible
 
-    def _masterauth_goal(self, context: PlanContext) -> Iterator[Goal]:
+    def _masterauth_goal(self, context: PlanContext, goals: Sequence[Goal]) -> Iterator[Goal]:
         """With --masterauth, yield a goal that sets an empty masterauth to the server's requirepass.
 
         Without a requirepass, use our own password if we log in as the default user. Otherwise raise Failure.
+        A masterauth that an earlier run has left unsaved gets a goal too. Yield nothing if `goals` has one for it.
         """
-        if self.masterauth and context.server.setting("masterauth") == "":
+        if not self.masterauth or any(canonical(goal.name) == "masterauth" for goal in goals):
+            return
+        live = context.server.setting("masterauth")
+        if live and "masterauth" in ledger.load(context).unsaved:
+            yield Goal("masterauth", live, exact=True)
+        elif live == "":
             accepted = None if context.host.endpoint.username else context.server.link.password
             if not (password := current_requirepass(context.server) or accepted):
                 raise Failure("it has no requirepass to copy; set masterauth and masteruser in its redis_config")
@@ -403,7 +411,7 @@ class Harden(Operation[HardenWork]):
                     record.unsaved.remove(goal.name)
                 if objection:  # and so it must stay out of the file, where it would stop the start
                     yield Finding("refused", "critical", goal.name, objection)
-                    held_back = held_back or _held_back_by(goal.name)
+                    held_back = _held_back_by(goal.name) | held_back
                     continue
                 if not goal.met_by(now):
                     message = f"the server turned the value into {shown(goal.name, now)}"
@@ -447,6 +455,16 @@ class Harden(Operation[HardenWork]):
         """Return this run's command with --discover added, and without any --set of a secret."""
         pairs = [f"{name}={value}" for name, value in self.set.items() if not is_secret(name)]
         return context.command("harden", **{**self.as_flags(), "set": pairs, "discover": True})
+
+
+def _warnings(server: ReadOnlyServer, now: Sequence[Change], later: Sequence[Change] = ()) -> Iterator[Finding]:
+    """Yield the warnings for the changes that are made live `now`, and for those that a restart makes `later`."""
+    both = [*now, *later]
+    yield from warn_of_side_effects(both)
+    yield from warn_of_new_address(server, both)
+    yield from warn_of_first_snapshots(server, both)
+    yield from warn_of_refused_reads(server, _by_canonical_names(now))
+    yield from warn_of_skipped_writes(server, now)
 
 
 def _unlisted_by() -> dict[str, Host]:
@@ -494,9 +512,9 @@ def _record_undo(context: ApplyContext, record: HardenRecord, unmet: Sequence[Go
 def _held_back_by(refused: str) -> dict[str, str]:
     """Return the settings that must stay as they are once the server has refused this one, each with the reason.
 
-    The memory settings were found safe only together.
+    The memory settings were found safe only together, and so were the ports.
     """
-    names = MEMORY_SETTINGS if refused in MEMORY_SETTINGS else ()
+    names = next((together for together in (MEMORY_SETTINGS, PORTS) if refused in together), ())
     return dict.fromkeys(names, f"left as it is, since {refused} was refused")
 
 

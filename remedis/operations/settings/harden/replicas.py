@@ -8,7 +8,7 @@ from remedis.core.text import count
 from remedis.keyspace.members import replicas_in
 from remedis.server.connection import ReadOnlyServer
 from remedis.toolkit.config.live import read_live
-from remedis.toolkit.groups.settings import replicas_needed
+from remedis.toolkit.groups.settings import DEFAULTS, replicas_needed
 
 _SETTINGS = ("min-replicas-to-write", "min-replicas-max-lag")
 _ADDRESS = ("port", "tls-port", "bind")
@@ -44,7 +44,8 @@ def warn_of_new_address(server: ReadOnlyServer, changes: Sequence[Change]) -> It
     Its clients and replicas stay connected, so the harm shows only when they must connect again.
     """
     for change in (change for change in changes if change.subject in _ADDRESS):
-        given_up = set(str(change.before).split()) - {"0", *str(change.after).split()}
+        before = str(change.before) or DEFAULTS["bind"]  # Redis 6.2 shows its default as nothing
+        given_up = set(before.split()) - {"0", *str(change.after).split()}
         if given_up:
             replicas = len(list(replicas_in(server.info("replication"))))
             message = f"it has {count(replicas, 'replica')}. A replica or client" if replicas else "a client"
