@@ -144,3 +144,21 @@ def test_a_key_that_is_there_again_with_less_is_a_conflict(server, db, archive, 
     assert run("restore", server, "--archive", archive).findings["conflict"]["subject"] == "k"
     assert run("restore", server, "--archive", archive, "--replace").code == 0
     assert run("restore", server, "--archive", archive).code == 0
+
+
+@pytest.mark.parametrize("removal", [("trim", "--drop-group", "dead"), ("delete",)], ids=["group", "stream"])
+def test_pending_entries_do_not_make_a_full_cache_evict(server, db, archive, removal):
+    server.client.pipeline([("XADD", "events", "*", "n", 1)] * 2000)
+    groups = ["dead"] if removal[0] == "trim" else numbers(0, 10)
+    for group in groups:
+        db.xgroup_create("events", group, 0)
+        db.xreadgroup(group, "worker", {"events": ">"})
+    run(removal[0], server, "--key", "events", "--archive", archive, *removal[1:])
+    db.config_set("maxmemory-policy", "allkeys-lru")
+    room = 2**20 + 40_000 * len(groups)  # the reserve, and less than the pending entries take
+    db.config_set("maxmemory", db.info("memory")["used_memory"] + room)
+    assert "it would evict" in run("restore", server, "--archive", archive).result["message"]
+    assert db.info("stats")["evicted_keys"] == 0
+    db.config_set("maxmemory", 0)
+    assert run("restore", server, "--archive", archive).code == 0
+    assert [group["pending"] for group in db.xinfo_groups("events")] == [2000] * len(groups)

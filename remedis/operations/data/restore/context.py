@@ -1,5 +1,6 @@
 """What the plan and the writes of a restore share."""
 
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,10 +9,13 @@ from remedis.archive.reader import ArchivedKey, ArchiveReader
 from remedis.framework.context import PlanContext
 from remedis.operations.data.restore.journal import RestoreJournal, RestorePoint
 from remedis.operations.data.restore.lists import parts_that_left
+from remedis.server.protocol import Command
 from remedis.toolkit.keys.headroom import Headroom
 from remedis.toolkit.keys.reading.values import size_of
 from remedis.toolkit.keys.removal.presence import Presence
 from remedis.toolkit.keys.stream_ids import id_order
+
+_PENDING_ENTRY_BYTES = 400  # of memory, at most
 
 
 @dataclass
@@ -57,6 +61,15 @@ class RestoreContext:
         for part in entry.parts:
             if part.size > self.budget.for_element(entry.key):
                 self.budget.require_gentle(entry.key, max(map(size_of, self.reader.batch(part).items), default=0))
+
+    def group_batches(self, key: bytes, writes: Iterable[Command]) -> Iterator[Sequence[Command]]:
+        """Yield the commands that rebuild a stream's consumer groups, in batches.
+
+        Raise Failure before a batch that would not fit below maxmemory.
+        """
+        for commands in self.batches.split(list(writes)):
+            self.headroom.require_for(key, _PENDING_ENTRY_BYTES * len(commands))
+            yield commands
 
     def whole_key(self, entry: ArchivedKey) -> KeyRestore:
         """Return the work that restores a key which the server lacks.

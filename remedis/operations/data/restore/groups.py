@@ -69,6 +69,7 @@ def restore_group(work: GroupRestore, restore: RestoreContext, keyspace: Keyspac
     """Create one consumer group if it is missing, put back its pending entries, and record that in the journal.
 
     Yield progress, and a warning for pending entries whose messages are gone.
+    Raise Failure before a batch that would not fit below maxmemory.
     """
     key = work.entry.key
     name = work.group["name"]
@@ -81,7 +82,7 @@ def restore_group(work: GroupRestore, restore: RestoreContext, keyspace: Keyspac
     for part in work.parts:
         batch = restore.reader.batch(part)
         writes = pending_writes(keyspace, key, {**(batch.stream or {}), "pending": batch.items})
-        for commands in restore.batches.split(list(writes)):
+        for commands in restore.group_batches(key, writes):
             refused += keyspace.pipeline(commands).count([])
             yield Progress(f"groups of {show(key)}", so_far=work.effects())
     keyspace.await_replicas()

@@ -164,7 +164,7 @@ class Restorer:
         # The groups of a finished restore may be in use, and must not be wound back.
         finished_before = work.before is not None and not work.resumed
         groups = missing_groups(keyspace, key, stream) if finished_before else stream["groups"]
-        for commands in self._batches.split(list(stream_writes(keyspace, key, stream, groups))):
+        for commands in self._restore.group_batches(key, stream_writes(keyspace, key, stream, groups)):
             keyspace.pipeline(commands, allow=("BUSYGROUP",))
             yield Progress(f"groups of {show(key)}")
         if lost := list(lost_state(keyspace, key, stream)):
