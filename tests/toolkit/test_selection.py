@@ -200,6 +200,7 @@ CSV += '0,string,"""b c """,1,\n,string,"""\\xff""",1,\n0,string,é,1,\n'
         NAMES,
         "\ufeff\r\n" + NAMES.replace("\n", "\r\n\r\n") + "a\r\nnot-there",
         NAMES.replace("\n", "\r"),
+        NAMES.replace("\n", "\r\r\n"),
         CSV + "1,string,stays,1,\n0,string,stays,1,another-host\n",
         "\ufeff"
         + CSV.replace("database,type,key", '"Database",Type,KEY').replace(",", ";").replace("\n", "\r\n")
@@ -218,6 +219,8 @@ def test_a_file_of_keys_as_people_save_it(server, db, tmp_path, text):
     [
         (b"a\nb \n", "keys:2: the name starts or ends with a space"),
         (b'a\n"b\n', "keys:2: a name that starts with"),
+        (b"a\rb\n", "keys:2: it ends with LF, and line 1 with CR"),
+        (b"b\na\r\n", "keys:2: it ends with CR LF, and line 1 with LF"),
         (b'1) "a"\n', "keys:1: this is redis-cli's numbered list"),
         ("a\n".encode("utf-16"), "keys:1: it holds NUL bytes"),
         (b"database,key\n0,a\nx,b\n", "keys:3: the database is 'x'"),

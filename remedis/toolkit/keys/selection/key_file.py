@@ -25,6 +25,7 @@ _OTHER_COLUMNS = {"database", "type", "size_in_bytes", "host", "db"}  # beside `
 _TITLE = re.compile(r"[a-z][a-z _()-]*")
 _USUAL_TITLE = re.compile(r"(?<![a-z])(keys?|keyname|name|type|size|bytes|memory|ttl|db|database|host)(?![a-z])")
 _QUOTED = re.compile(r'"(?:[^"\\]|\\.)*"')
+_LINE_ENDS = {"\n": "LF", "\r\n": "CR LF", "\r": "CR"}
 _NUMBERED = re.compile(r' *\d+\) "')  # as redis-cli lists keys in a terminal
 
 # The host and the database, where the file says them, and the key.
@@ -125,14 +126,30 @@ class KeyFile:
                 )
 
     def _lines(self, file: TextIO) -> Iterator[str]:
-        """Yield the lines, and add them to the checksum. Raise UsageError for one that is too long or holds NUL."""
+        """Yield the lines without their ends, and add them to the checksum.
+
+        Raise UsageError for a line that is too long or holds NUL, or that ends in another way than those before it.
+        """
+        first = 0  # the number of the first line that is not empty
+        first_end = ""
         for number, line in enumerate(iter(partial(file.readline, LONGEST_LINE + 1), ""), 1):
             if len(line) > LONGEST_LINE:
                 raise self._mistake(number, f"the line is longer than the limit of {LONGEST_LINE:,} characters")
             if "\0" in line:
                 raise self._mistake(number, "it holds NUL bytes; save the file with the encoding UTF-8")
+            text = line.rstrip("\r\n")
+            end = line[len(text) :]
+            if text and not first:
+                first = number
+                first_end = end
+            elif text and end not in (first_end, ""):
+                raise self._mistake(
+                    number,
+                    f"it ends with {_LINE_ENDS[end]}, and line {first} with {_LINE_ENDS[first_end]}, so a carriage "
+                    'return may be part of a name. End all lines alike, and write such a name as "a\\rb"',
+                )
             self._checksum.update(line.encode(errors="surrogateescape"))
-            yield line.removesuffix("\n")
+            yield text
 
     def _csv_rows(self, lines: Iterator[tuple[int, str]], header: list[str], delimiter: str) -> Iterator[Row]:
         """Yield the host, database and key of each row. Raise UsageError for a malformed one."""
@@ -194,7 +211,7 @@ def _load(path: Path, _version: object) -> KeyFile:
     from_stdin = str(path) == "-"
     try:
         source = sys.stdin.fileno() if from_stdin else path
-        with open(source, encoding="utf-8-sig", errors="surrogateescape", closefd=not from_stdin) as file:
+        with open(source, encoding="utf-8-sig", errors="surrogateescape", newline="", closefd=not from_stdin) as file:
             return KeyFile("standard input" if from_stdin else str(path), file)
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
