@@ -201,6 +201,14 @@ class ArchiveReader:
         query = "SELECT run FROM part WHERE run_id = ?1 UNION SELECT run FROM page WHERE run_id = ?1 ORDER BY run"
         return [self.sections[number] for (number,) in self._index.execute(query, [run_id])]
 
+    def sources_of(self, only: RunPart | None) -> set[str]:
+        """Return the names of the sources from which this run has saved something, or of all if `only` is None."""
+        if not only:
+            return set(self.sources)
+        query = "SELECT source, run FROM part WHERE run_id = ?1 UNION SELECT source, run FROM page WHERE run_id = ?1"
+        rows = self._index.execute(query, [only.run_id])
+        return {source for source, section in rows if only.sections is None or section in only.sections}
+
     def pages(self, sources: list[str], db: int, only: RunPart | None = None) -> Iterator[ArchivedPage]:
         """Yield one database's pages of small keys. With `only`, yield just those that this run has saved.
 
@@ -232,7 +240,7 @@ class ArchiveReader:
                 parts = list(filter(only.covers, parts))
             if parts:
                 data = [part for part in parts if part.type != GROUP]
-                end = _end_of_newest_key(data)
+                end = end_of_newest_key(data)
                 yield ArchivedKey(db, key, data[:end], data[end:], [part for part in parts if part.type == GROUP])
 
     def parts_of(self, sources: list[str], db: int, key: bytes) -> list[Part]:
@@ -388,7 +396,7 @@ class ArchiveReader:
         return self._index.execute(f"SELECT {columns} FROM part WHERE source IN ({marks}) {rest}", [*sources, *values])
 
 
-def _end_of_newest_key(parts: list[Part]) -> int:
+def end_of_newest_key(parts: list[Part]) -> int:
     """Return how many of a name's batches, newest first, belong to the latest key that had this name.
 
     The other batches are of earlier keys, which were deleted or overwritten, or had another type.

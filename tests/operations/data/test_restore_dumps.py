@@ -155,3 +155,11 @@ def test_a_saved_plan_overwrites_only_what_it_showed_so(server, db, tmp_path, mo
     db.mset({"cart:1": "unseen", "cart:2": "unseen"})
     assert remedis("apply", tmp_path / "plan", "--yes").code == 1
     assert db.mget("cart:1", "cart:2", "other") == [b"unseen", b"unseen", b"old"]
+
+
+def test_several_exclusions_in_one_value_are_refused(server, db, tmp_path):
+    db.set("order:1", "old")
+    dump = dump_of(server, tmp_path / "dump.rdb")
+    db.set("order:1", "new")
+    assert restore(server, "--rdb", dump, "--replace", "--exclude", "order:*,pay:*", "--yes").code == 2
+    assert db.get("order:1") == b"new"

@@ -8,6 +8,8 @@ import pytest
 from remedis.sandbox.servers import wait_until
 from tests.support.cleanup import hold_midway, load_list, numbers, run
 from tests.support.cli import Dialogue, finish, remedis
+from tests.support.exact import dump_of, exact_snapshot
+from tests.support.proxy import Proxy
 from tests.support.servers import await_replicas, client, cluster_client
 
 
@@ -290,3 +292,60 @@ def test_the_plan_of_an_undo_can_be_applied_twice(server, db, tmp_path, monkeypa
     remedis("undo", run_id, "--save-plan", tmp_path / "undo.plan")
     assert remedis("apply", tmp_path / "undo.plan", "--yes").code == 0
     assert remedis("apply", tmp_path / "undo.plan", "--yes").code == 0
+
+
+class TestAKeyThatWasArchivedBeforeItWasReplaced:
+    @pytest.fixture
+    def replace(self, server, db, tmp_path):
+        """A function that returns a playbook's step, which overwrites `small` and `log` from a new dump."""
+
+        def replace(mark):
+            db.hset("small", "by", mark)
+            db.rpush("log", *[mark] * 3000)
+            dump = dump_of(server, tmp_path / f"{mark}.rdb")
+            db.flushall()
+            return {"restore": {"rdb": str(dump), "replace": True, "archive": str(tmp_path / "f")}}
+
+        return replace
+
+    def load(self, server, db):
+        db.hset("small", mapping={"tmp:1": 1, "stays": 2})
+        db.expire("small", 9999)
+        load_list(server, 3000)
+        return exact_snapshot(db)
+
+    def test_the_first_contents_come_back_after_two_dumps(self, server, db, tmp_path, replace, undo):
+        dumps = [word for mark in "ab" for word in ("--rdb", replace(mark)["restore"]["rdb"])]
+        before = self.load(server, db)
+        run_id = run("restore", server, *dumps, "--replace", "--archive", tmp_path / "f").json["run"]
+        assert undo(run_id) == 0
+        assert exact_snapshot(db) == before
+
+    def test_what_was_trimmed_comes_back_too(self, server, db, tmp_path, replace, undo):
+        last = replace("a")
+        before = self.load(server, db)
+        goals = {"key": "small", "drop_matching": "tmp:*"}, {"key": "log", "keep_last": 2000}
+        goals += ({"key": "log", "keep_first": 500},)
+        trims = [{"trim": goal | {"archive": str(tmp_path / "f")}} for goal in goals]
+        run_id = play(server, tmp_path, *trims, last)
+        assert undo(run_id) == 0
+        assert exact_snapshot(db) == before
+        assert run("restore", server, "--archive", tmp_path / "f", "--run", run_id).code == 0
+        assert exact_snapshot(db) == before
+
+    def test_a_write_between_two_steps_stays_and_fails_the_undo(self, server, db, tmp_path, replace):
+        steps = replace("a"), {"redis": {"command": ["HSET", "small", "by", "application"]}}, replace("b")
+        self.load(server, db)
+        outcome = run("restore", server, "--archive", tmp_path / "f", "--run", play(server, tmp_path, *steps))
+        assert outcome.code == 1
+        assert outcome.findings["older-version"]["subject"] == "small"
+        assert db.hget("small", "by") == b"application"
+
+    def test_a_write_that_was_tried_again_leaves_nothing_undone(self, server, db, tmp_path, replace):
+        dump = replace("a")["restore"]["rdb"]
+        before = self.load(server, db)
+        with Proxy(server) as proxy:
+            proxy.cut_before("RENAME", at=[1])
+            run_id = run("restore", proxy, "--rdb", dump, "--replace", "--archive", tmp_path / "f").json["run"]
+        assert run("undo", server, run_id).code == 0
+        assert exact_snapshot(db) == before

@@ -14,12 +14,13 @@ from remedis.core.text import show
 from remedis.framework.context import ApplyContext, PlanContext
 from remedis.framework.events import Event, Progress, Step, Tally
 from remedis.keyspace.identity import KeyspaceIdentity
-from remedis.operations.data.restore.archived_key import KeyInArchive
+from remedis.operations.data.restore.archived_key import KeyInArchive, as_before_the_run
 from remedis.operations.data.restore.context import KeyRestore, RestoreContext
 from remedis.operations.data.restore.groups import GroupRestore, plan_groups, restore_group
 from remedis.operations.data.restore.journal import open_journal
 from remedis.operations.data.restore.order import Removal, RemovalOrder
 from remedis.operations.data.restore.planner import PARTLY_BACK, KeyPlanner, conflict
+from remedis.operations.data.restore.protected import compare_protected, not_restored
 from remedis.operations.data.restore.restorer import Restorer, restored
 from remedis.operations.data.restore.saved_twice import saved_once
 from remedis.toolkit.keys.key_types import describe
@@ -191,7 +192,7 @@ class ArchivePlan:
         """
         chosen = [entry for entry in entries if not self._chooses or self._chooses(entry.key)]
         self._note_chosen(entry.key for entry in chosen)
-        approved, others = _by_approval((yield from self._unprotected(chosen, context)), context)
+        approved, others = _by_approval((yield from self._unprotected(restore, order, chosen, context)), context)
         yield from self._plan_page(restore, order, approved, context)
         if others and plan_found_keys_there(context):
             yield from outside_the_plan(self._plan_page(restore, order, others, context), context, _keys_of)
@@ -208,11 +209,12 @@ class ArchivePlan:
                 yield event
 
     def _unprotected(
-        self, entries: list[ArchivedKey], context: PlanContext
+        self, restore: RestoreContext, order: RemovalOrder, entries: list[ArchivedKey], context: PlanContext
     ) -> Generator[Event, None, list[ArchivedKey]]:
         """Return the entries that redis_protect does not cover, and yield the count of the others.
 
-        With --run, also yield a critical finding if there are any, since that run is then not wholly undone.
+        Also yield a critical finding for each of those that needs restoring.
+        With --run, yield a single one if there are any, since that run is then not wholly undone.
         """
         allowed = [entry for entry in entries if not context.protects(entry.key)]
         if len(allowed) < len(entries):
@@ -220,23 +222,52 @@ class ArchivePlan:
             if self._options.run:
                 message = "some of its keys are not restored, since redis_protect covers them"
                 yield Finding("protected", "critical", f"run {self._options.run}", message)
+            else:
+                protected = [entry for entry in entries if context.protects(entry.key)]
+                yield from self._compare_protected(restore, order, protected, context)
         return allowed
+
+    def _compare_protected(
+        self, restore: RestoreContext, order: RemovalOrder, entries: list[ArchivedKey], context: PlanContext
+    ) -> Iterator[Event]:
+        """Yield a critical finding for each of these protected keys that would otherwise be written, or in conflict."""
+        others = []
+        for entry in entries:
+            if entry.parts and self._overwrites(entry):
+                yield from compare_protected(self._sink, KeyInArchive(restore.reader, entry))
+            else:
+                others.append(entry)
+        for event in self._plan_page(restore, order, others, context):
+            if isinstance(event, Step):
+                yield from (not_restored(show(key)) for key in _keys_of(event.work))
+            elif isinstance(event, Finding) and event.severity == "critical":
+                yield not_restored(event.subject)
+            elif not (isinstance(event, Tally) and "present_keys" in event):  # it is counted as protected
+                yield event
 
     def _sources(self, reader: ArchiveReader, context: PlanContext, identity: KeyspaceIdentity) -> list[str]:
         """Return the names of the archive's source hosts whose data is to be restored into this keyspace.
 
         Data goes back where it came from, and elsewhere only if this keyspace alone is selected.
+        With --run, it goes elsewhere only under --source.
         Raise Failure where the operator has to choose, with --limit or --source.
         """
         others = other_hosts(context)
+        saved = reader.sources_of(self._options.only)
         if not self._options.source:
             own = identified_sources(reader.sources, identity, context) + named_sources(
                 reader.sources, identity, context
             )
-            if own or self._options.run or (others & reader.sources.keys() and context.host.name not in reader.sources):
+            # An undo visits every keyspace that its run has changed, even one from which nothing was saved.
+            if saved & set(own) or context.run.is_undo or (others & saved and context.host.name not in saved):
                 return sorted(set(own))
         if others:
             raise Failure("several keyspaces are selected, and the archive is not theirs; choose one with --limit")
+        if not self._options.source and self._options.run:
+            raise Failure(
+                f"run {self._options.run} saved nothing from this keyspace, only from {', '.join(sorted(saved))}. "
+                "To restore that here, name it with --source"
+            )
         if not self._options.source and len(reader.sources) > 1:
             raise Failure(f"the archive is from {', '.join(reader.sources)}; choose one with --source")
         return [self._options.source] if self._options.source else list(reader.sources)
@@ -257,7 +288,8 @@ class ArchivePlan:
         keys = [entry.key for entry in entries]
         found = describe(context.keyspace, context.session.batches(start=128), keys, lengths=may_read)
         fresh: list[ArchivedKey] = []
-        for entry, (key, kind, length) in zip(entries, found, strict=True):
+        for newest, (key, kind, length) in zip(entries, found, strict=True):
+            entry, digests = as_before_the_run(restore.reader, newest) if self._options.run else (newest, [])
             yield from self._choose_parts(entry)
             if entry.parts[0].type == "list" and not self._options.merge:
                 yield from _leave_out_saved_twice(restore.reader, entry)
@@ -265,7 +297,7 @@ class ArchivePlan:
                 if kind == "none":
                     yield from self._plan_absent(restore, order, entry, fresh, context)
                 elif self._overwrites(entry):
-                    yield from self._plan_overwrite(restore, entry, context)
+                    yield from self._plan_overwrite(restore, entry, digests, context)
                 elif may_read or kind != entry.parts[0].type:
                     yield from self._plan_present(restore, order, entry, (kind, length or 0), context)
                 else:
@@ -303,13 +335,15 @@ class ArchivePlan:
         is_undo = bool(self._options.run) and newest.replaced_by is not None
         return is_undo or (self._options.replace and newest.deletes)
 
-    def _plan_overwrite(self, restore: RestoreContext, entry: ArchivedKey, context: PlanContext) -> _Steps:
+    def _plan_overwrite(
+        self, restore: RestoreContext, entry: ArchivedKey, digests: list[int], context: PlanContext
+    ) -> _Steps:
         """Yield the steps that overwrite a live key with its archived copy, or a finding if that copy has expired.
 
-        Without --replace, a live key that has changed since remedis wrote it gets a critical finding instead.
+        `digests` are those of the contents that the run of --run has given the key.
+        Without --replace, a live key with other contents gets a critical finding instead.
         """
-        digest = entry.parts[0].replaced_by if self._options.run else None
-        claims = Claims(None if digest is None else {entry.key: [digest]})
+        claims = Claims({entry.key: digests} if digests else None)
         for event in self._sink.plan(KeyInArchive(restore.reader, entry), claims):
             if isinstance(event, Conflict) and not self._options.replace:
                 message = "not restored: it has changed since it was replaced; `restore --replace` overwrites it"
@@ -328,7 +362,7 @@ class ArchivePlan:
         if self._options.merge and kind != "string" and entry.parts[0].replaced_by is None:
             entry.parts += [part for part in entry.older if part.type == kind]
             entry.older = [part for part in entry.older if part.type != kind]
-        if entry.older and not (self._options.run and entry.parts[0].replaced_by is not None):
+        if entry.older:
             message = "the archive also holds an earlier key of this name, which is left out"
             yield Finding("older-version", "warning", show(entry.key), message)
 

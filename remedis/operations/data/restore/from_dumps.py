@@ -14,6 +14,7 @@ from remedis.core.text import count, first_few, show
 from remedis.framework.context import PlanContext, Run
 from remedis.framework.events import Event, Progress, Step, Tally
 from remedis.keyspace.cluster import slot_of
+from remedis.operations.data.restore.protected import compare_protected
 from remedis.toolkit.keys.dumps.manifest import MANIFEST, Manifest, Unreadable, backup_folders
 from remedis.toolkit.keys.dumps.source import DumpSource, open_dump
 from remedis.toolkit.keys.removal.archive_sources import selects_other_keyspaces
@@ -219,13 +220,15 @@ class DumpPlan:
     def _plan(self, sink: KeyspaceSink, found: KeyPage | WholeKey) -> Iterator[Step[Any] | Event]:
         """Count the keys in `found` as chosen, and yield the steps and findings for restoring them through `sink`.
 
-        Under an approved plan, only the keys that it lists get steps.
+        Under an approved plan, only the keys that it lists get steps. A protected key is only compared.
         """
         context = self._context
         keys = found.keys if isinstance(found, KeyPage) else [found.key]
         self._chosen += len(keys)
         if self._not_found:
             self._not_found.difference_update(keys)
+        if context.protected:
+            yield from compare_protected(sink, found)
         if context.approved:
             listed = context.approved.listed(keys, context.database)
             if plan_found_keys_there(context) and (others := [at for at, key in enumerate(keys) if key not in listed]):

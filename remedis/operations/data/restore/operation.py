@@ -28,6 +28,7 @@ from remedis.toolkit.keys.dumps.manifest import Manifest
 from remedis.toolkit.keys.dumps.source import open_dump
 from remedis.toolkit.keys.operation import DatabaseOperation, left_alone
 from remedis.toolkit.keys.removal.archiving import ARCHIVE_TURN, prepare_archive
+from remedis.toolkit.keys.selection.choice import Exclusion
 from remedis.toolkit.keys.transfer.flushes import FlushWatch
 from remedis.toolkit.keys.transfer.sink import SinkOptions, summary
 from remedis.toolkit.keys.transfer.writes import Write
@@ -65,7 +66,7 @@ class Restore(DatabaseOperation[RestoreStep]):
     from_db: Count | None = Field(None, description="Only the keys that came from this database.")
     match: Glob | None = Field(None, description="Only the keys that match this pattern.")
     key: Repeated[Name] = Field((), description="Only this key, taken literally even if it holds *. Repeatable.")
-    exclude: Repeated[Glob] = Field((), description="Not the keys that match this pattern. Repeatable.")
+    exclude: Repeated[Exclusion] = Field((), description="Not the keys that match this pattern. Repeatable.")
     source: Text | None = Field(None, description="Restore what came from this host, into the selected one.")
     run: Text | None = Field(None, description="Only what this run saved, and no key that has changed since.")
     replace: bool = Field(False, description="Overwrite keys that exist with other contents.")
@@ -240,5 +241,7 @@ class Restore(DatabaseOperation[RestoreStep]):
             )
         if self.source and self.source not in reader.sources:
             raise UsageError(f"{path} holds nothing from {self.source}.{did_you_mean(self.source, reader.sources)}")
-        if self.only and not reader.sections_of(self.only.run_id):
-            raise UsageError(f"{path} holds nothing of run {self.only.run_id}. `remedis history` has the whole ids.")
+        if self.only and not reader.sources_of(self.only):
+            raise UsageError(f"{path} holds nothing of run {self.run}. `remedis history` has the whole ids.")
+        if self.source and self.source not in reader.sources_of(self.only):
+            raise UsageError(f"{path} holds nothing that run {self.run} saved from {self.source}")

@@ -41,6 +41,7 @@ def _one_pattern(pattern: bytes) -> bytes:
     return pattern
 
 
+Exclusion = Annotated[Glob, AfterValidator(_one_pattern)]
 Databases = Annotated[
     int | str, BeforeValidator(_database), WithJsonSchema({"type": ["integer", "string"]}), Metavar("N|all")
 ]
@@ -50,9 +51,7 @@ class KeyFilters(Options):
     """The filters that reports share with the tasks that change keys."""
 
     match: Repeated[Glob] = Field((), description="Keys that match this pattern, as in SCAN. Repeatable.")
-    exclude: Repeated[Annotated[Glob, AfterValidator(_one_pattern)]] = Field(
-        (), description="Not the keys that match this pattern. Repeatable."
-    )
+    exclude: Repeated[Exclusion] = Field((), description="Not the keys that match this pattern. Repeatable.")
     type: Repeated[Annotated[KeyType, BeforeValidator(_type_name)]] = Field(
         (), description="Only keys of this type. Repeatable."
     )

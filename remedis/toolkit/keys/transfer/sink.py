@@ -138,13 +138,19 @@ class KeyspaceSink:
         allowed = yield from self.unprotected(keys)
         if not allowed:
             return
-        if isinstance(source, WholeKey):
-            yield from self._plan_whole(AdaptedKey(source, self), claims or Claims())
-            return
-        if len(allowed) < len(keys):
+        if isinstance(source, KeyPage) and len(allowed) < len(keys):
             source = source.pick(compress(range(len(keys)), map(set(allowed).__contains__, keys)))
-        if page := (yield from self._unexpired(source)):
-            yield from self.plan_page(page, claims or Claims())
+        yield from self.compare(source, claims or Claims())
+
+    def compare(self, source: KeyPage | WholeKey, claims: Claims) -> Planned:
+        """Yield the writes, conflicts and counts for a source's keys, as `plan` does, but for protected keys too.
+
+        The caller must not run a write to a protected key.
+        """
+        if isinstance(source, WholeKey):
+            yield from self._plan_whole(AdaptedKey(source, self), claims)
+        elif page := (yield from self._unexpired(source)):
+            yield from self.plan_page(page, claims)
 
     def plan_removal(self, keys: Sequence[bytes], claims: Claims) -> Planned:
         """Yield writes that remove these keys where they hold what remedis has written. Others end as conflicts."""
