@@ -58,6 +58,13 @@ def splitter(*where):
     return split
 
 
+def protecting(server, folder, pattern):
+    """A `splitter` for a server whose inventory has this pattern in redis_protect."""
+    login = f"ansible_host=127.0.0.1 redis_port={server.port} redis_password={server.password}"
+    (folder / "fleet.ini").write_text(f"shop {login} redis_protect={pattern}")
+    return splitter("-i", folder / "fleet.ini")
+
+
 def both(db, field, value):
     """Write a field and its target, as a dual write does under the layout `string`."""
     db.pipeline().hset(SOURCE, field, value).set(f"u:{field}", value).execute()

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.cli import remedis
-from tests.support.split import RETIRED, SOURCE, begin, splitter, targets
+from tests.support.split import RETIRED, SOURCE, begin, both, protecting, splitter, targets
 
 HOUR = 3600
 
@@ -79,3 +79,47 @@ def test_a_narrower_pattern_that_matches_no_target_does_not_stop_that_cleanup(se
     split("rollback")
     assert split("cleanup").code == 0
     assert targets(db) == {b"u:eu:1": b"same"}
+
+
+def test_a_cutover_does_not_shorten_the_ttls_that_new_code_has_renewed(db, split):
+    db.hset(SOURCE, "a", "1")
+    db.expire(SOURCE, 100)
+    split("copy", *begin("string"), "--deploy", "dual-write")
+    both(db, "b", "dual")
+    assert "handed over:" in split("verify").result["message"]
+    db.expire(SOURCE, 200)
+    db.expire("u:a", HOUR)
+    assert split("cutover").code == 0
+    assert db.ttl("u:a") > 200
+
+
+@pytest.mark.parametrize("words", [["cutover"], ["cleanup", "--prefer", "source"]], ids=["cutover", "cleanup"])
+def test_a_ttl_on_the_retired_source_does_not_reach_the_targets(db, split, words):
+    db.hset(SOURCE, "a", "1")
+    split("copy", *begin("string"))
+    split("cutover")
+    db.expire(RETIRED, HOUR)
+    assert split(*words).code == 0
+    assert db.ttl("u:a") == -1
+
+
+def test_a_second_cutover_keeps_the_target_of_a_field_that_has_expired(server, db, split):
+    if server.call("COMMAND", "INFO", "HEXPIRE") == [None]:
+        pytest.skip("this server has no TTLs on fields")
+    db.hset(SOURCE, mapping={"a": "1", "b": "2"})
+    server.call("HEXPIRE", SOURCE, HOUR, "FIELDS", 1, "a")
+    split("copy", *begin("string"))
+    split("cutover")
+    db.persist("u:a")
+    server.call("HPEXPIREAT", RETIRED, 1, "FIELDS", 1, "a")
+    assert not split("cutover", "--check", "--allow-touch").result["counts"].get("deleted")
+    assert split("cutover").code == 0
+    assert db.get("u:a") == b"1"
+
+
+def test_a_cleanup_keeps_a_retired_source_that_is_protected(server, db, split, tmp_path):
+    db.hset(SOURCE, "a", "1")
+    split("copy", *begin("string"))
+    split("cutover")
+    assert protecting(server, tmp_path, "*:remedis-retired")("cleanup").code == 1
+    assert db.exists(RETIRED) == 1

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.cli import remedis
-from tests.support.split import RETIRED, SOURCE, begin, field, load, splitter, targets
+from tests.support.split import RETIRED, SOURCE, begin, field, load, protecting, splitter, targets
 
 
 @pytest.fixture
@@ -84,9 +84,7 @@ def test_a_plan_approves_the_lost_targets_that_it_saw(split, plan, db):
 
 def test_a_cleanup_after_a_rollback_names_the_protected_targets(split, server, db, tmp_path):
     split("rollback")
-    login = f"ansible_host=127.0.0.1 redis_port={server.port} redis_password={server.password}"
-    (tmp_path / "fleet.ini").write_text(f"shop {login} redis_protect=u:1:*")
-    outcome = splitter("-i", tmp_path / "fleet.ini")("cleanup")
+    outcome = protecting(server, tmp_path, "u:1:*")("cleanup")
     assert outcome.result["message"].endswith("the journal is closed; left 3 targets that redis_protect covers")
     assert "protected" in outcome.findings
     assert len(targets(db)) == 3

@@ -127,7 +127,10 @@ class TestMassDeletion:
         load(server, 30)
         split("copy", *begin("string"))
         db.delete(SOURCE)
-        assert "source-gone" in split("rollback").findings
+        for flags in (["--check"], []):
+            outcome = split("rollback", *flags)
+            assert "source-gone" in outcome.findings
+            assert outcome.code == 1
         assert split("cleanup").code == 1
         assert len(targets(db)) == 30
         assert split("cleanup", "--prefer", "source").code == 0
@@ -250,6 +253,14 @@ class TestTheLastCopy:
         assert split("cleanup").code == 0
         assert db.exists(RETIRED) == 0
 
+    def test_a_source_that_is_made_again_during_the_cutover_is_reported(self, split, server, db, proxy):
+        load(server, 30)
+        split("copy", *begin("string"))
+        proxy.before("HLEN", lambda: db.exists(RETIRED) and db.hset(SOURCE, "late", "write"), at=range(100))
+        outcome = splitter("--url", proxy.url)("cutover")
+        assert "source-recreated" in outcome.findings
+        assert outcome.code == 1
+
     def test_a_rename_that_answers_0_is_no_cutover(self, split, server, db, proxy):
         load(server, 30)
         split("copy", *begin("string"))
@@ -274,6 +285,13 @@ class TestTheLastCopy:
 
 
 class TestRestarts:
+    def test_a_copy_that_leaves_many_lost_targets_fails(self, split, server, db):
+        load(server, 30)
+        db.save()
+        split("copy", *begin("string"))
+        server.restart()
+        assert split("copy").code == 1
+
     def test_targets_that_went_back_to_an_older_value_are_differences(self, split, server, db):
         load(server, 300)
         split("copy", *begin("string"))

@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.support.split import SOURCE, begin, both, load, splitter
+from tests.support.servers import client
+from tests.support.split import SOURCE, begin, both, load, protecting, splitter
 
 pytestmark = pytest.mark.any_server
 
@@ -61,3 +62,32 @@ class TestKeysOfOthers:
         split("rollback", "--carry-back")
         assert split("cleanup").code == 0
         assert db.keys("u:*") == [b"u:settings"]
+
+
+def test_a_carry_back_fails_if_protected_targets_were_not_compared(split, server, db, tmp_path):
+    split("copy", *begin("string"))
+    split("cutover")
+    db.set("u:1:a", "new code")
+    protected = protecting(server, tmp_path, "u:*")
+    assert protected("rollback", "--carry-back").code == 1
+    assert "not-checked" in protected("rollback").findings
+    assert split("rollback", "--carry-back").code == 0
+    assert db.hget(SOURCE, "1:a") == b"new code"
+
+
+def test_a_target_that_a_restart_took_back_does_not_overwrite_its_field(split, server, db):
+    split("copy", *begin("string"))
+    db.hset(SOURCE, "1:a", "newer")
+    db.save()
+    split("copy")
+    server.restart()
+    outcome = split("rollback", "--carry-back")
+    assert client(server).hget(SOURCE, "1:a") == b"newer"
+    assert outcome.code == 1
+
+
+def test_a_target_that_has_grown_huge_is_not_carried_back_unasked(split, db):
+    split("copy", *begin("json"))
+    db.hset("u:1:a", mapping={f"part{number}": "x" * 100_000 for number in range(100)})
+    assert "--allow-stall" in split("rollback", "--carry-back").result["message"]
+    assert db.hstrlen(SOURCE, "1:a") < 100

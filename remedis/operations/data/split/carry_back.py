@@ -19,6 +19,7 @@ from remedis.operations.data.split.migration import SplitRun
 from remedis.operations.data.split.rules import UNKNOWN, Row, Verdict
 from remedis.operations.data.split.survey import unknown_fields
 from remedis.operations.data.split.target_reader import UNRECOGNISED
+from remedis.operations.data.split.targets import size_of
 from remedis.toolkit.keys.headroom import Headroom
 from remedis.toolkit.keys.reading.elements import element_is, write_element
 from remedis.toolkit.keys.transfer.whole_key import outlives
@@ -53,22 +54,26 @@ class CarryBack:
 
         Raise Failure if so many targets are gone that they may have been evicted, unless --prefer target accepts it.
         With --prefer target, raise it if many more are gone than the approved plan saw.
+        Also raise it for a value that would stall the server. Fields that cannot be compared get a finding.
         """
-        changes = deletions = 0
+        changes = deletions = lost = 0
         for states in self._differing():
             for state in states:
                 if self._should_carry_back(state):
+                    self._comparer.values.require_gentle(self._source.key, size_of(state.held))
                     changes += 1
                     deletions += state.held is None
                 elif state.verdict is not Verdict.WRITE or self._from_targets:
+                    lost += state.lost and state.held is None
                     yield self._conflict(state)
             yield Progress("looking at the targets")
+        yield from not_compared(self._split, "info" if self._split.prefer == "source" else "critical")
         if self._split.prefer == "target":
             self._split.approval.require_targets(deletions, self._source.length)
-        elif many_are_gone(deletions, self._source.length):
+        elif many_are_gone(deletions + lost, self._source.length):
             raise Failure(
-                f"{count(deletions, 'target')} are gone, so nothing is carried back. If the application has deleted "
-                "them, add --prefer target. If they were evicted, roll back without --carry-back."
+                f"{count(deletions + lost, 'target')} are gone, so nothing is carried back. If the application has "
+                "deleted them, add --prefer target. If they were evicted, roll back without --carry-back."
             )
         if deletions:
             message = (
@@ -177,8 +182,9 @@ class CarryBack:
 
         It is if only the target has changed, and with --prefer target also if both have.
         After a hand-over the target wins, but an untouched one overwrites a changed field only with --prefer target.
+        A target that may have lost our write in a restart needs --prefer target too.
         """
-        if state.held is UNRECOGNISED:
+        if state.held is UNRECOGNISED or (state.lost and self._split.prefer != "target"):
             return False
         if state.verdict is Verdict.WRITE:  # old code has written the field, or new code has put a value back
             return self._from_targets and (state.held is None or self._split.prefer == "target")
@@ -217,6 +223,16 @@ class CarryBack:
         )
         severity: Severity = "info" if self._split.prefer == "source" else "critical"
         return Finding("conflict", severity, show(state.cell.place.key), message)
+
+
+def not_compared(split: SplitRun, severity: Severity) -> Iterator[Finding]:
+    """Yield a finding if the last pass skipped fields as misfits, so that changes to their targets went unseen."""
+    if skipped := split.comparer.problems["misfits"]:
+        message = (
+            f"it may lack changes to the targets of {count(skipped, 'field')}. Those were not compared, since "
+            "redis_protect covers the targets, or the values do not fit the layout"
+        )
+        yield Finding("not-checked", severity, show(split.key), message)
 
 
 def _shown(content: Content | None) -> str:

@@ -34,7 +34,7 @@ def plan_cleanup(split: SplitRun, context: PlanContext) -> Actions:
     """Yield the steps that remove the copy which a split no longer needs, and then close its journal.
 
     After a cutover the retired source goes, and after a rollback the targets that only we have written.
-    Raise Failure if what is to go may be the last copy of the data.
+    Raise Failure if what is to go may be the last copy of the data, or redis_protect covers the retired source.
     """
     if split.journal.about.stage == "rolled-back":
         split.approval.require_removal(split.layout.pattern)
@@ -45,6 +45,8 @@ def plan_cleanup(split: SplitRun, context: PlanContext) -> Actions:
             keep_last_copies = yield from _require_source(split)
         yield RemoveTargets(split, length, keep_last_copies=keep_last_copies).as_step()
     elif split.stages.retired:
+        if context.protects(split.retired_key):
+            raise Failure(f"redis_protect covers {show(split.retired_key)}, so it is not removed")
         split.approval.require_removal(split.retired_key)
         verification = None
         if context.may_read_keys:

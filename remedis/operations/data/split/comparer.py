@@ -160,7 +160,8 @@ class FieldComparer:
 
         Yield each field's state, or a warning if its value does not fit the layout.
         A state has the verdict on which side has changed since the journal's row. It allows for the side that leads in
-        a dual-write deploy, and for writes that a restart may have lost. Misfits are counted in `problems`.
+        a dual-write deploy, for TTLs that are the application's by now, and for writes that a restart may have lost.
+        Misfits are counted in `problems`.
         """
         cells = {}
         for name in names:
@@ -182,6 +183,8 @@ class FieldComparer:
             state = self._judge(name, cell, rows.get(name), wanted, held, cell.place.key in foreign, now_ms)
             state.value = fields[name][0] if name in fields else None
             states.append(self._by_lead(state, earlier=cell.place.key in earlier) if self.lead else state)
+        if self.lead == "targets" or self.journal.about.stage in ("cut", "cleaning"):
+            self._keep_longer_ttls(states)
         if self.journal.about.restarted and self.lead != "source":
             self._mark_lost(states)
         yield from states
@@ -296,6 +299,17 @@ class FieldComparer:
         elif self.lead == "targets":
             state.verdict = once_targets_lead(verdict, target, saw_dual_writes=not self._is_lead_presumed)
         return state
+
+    def _keep_longer_ttls(self, states: Sequence[FieldState]) -> None:
+        """Change the verdict from WRITE to AGREED where a write would do nothing but shorten a target's life.
+
+        New code renews only the targets, and an operator may let the retired source expire.
+        """
+        only_ttl = [state for state in states if state.verdict is Verdict.WRITE and state.matches]
+        expiries = self.targets.expiries_at([state.cell.place for state in only_ttl])
+        for state, actual in zip(only_ttl, expiries, strict=True):
+            if outlives(actual, state.cell.expires_at):
+                state.verdict = Verdict.AGREED
 
     def _mark_lost(self, states: Sequence[FieldState]) -> None:
         """Set `lost` on the fields whose targets may have lost our write when a server restarted from an older dump.

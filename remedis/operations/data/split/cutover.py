@@ -49,10 +49,12 @@ class CutOver(SplitStep):
 
         Raise Failure if they cannot replace the source, or if a client still reads the source of a dual-write split.
         The journal's stage becomes "cut". If `verify` had passed without seeing a dual write, the targets are first
-        recorded as the truth. Yield the changes, the findings and a summary.
+        recorded as the truth. Yield the changes, the findings and a summary. A finished cutover that is run again
+        deletes no target, since a field can expire in the retired source while new code renews its target.
         """
         self._split.stages.catch_up()
         verification = None
+        unfinished = self._split.journal.about.stage != "cut"
         if self._split.comparer.lead == "unproven":
             self._split.journal.marks.set("presumed", True)
             self._split.journal.marks.set("lead", "targets")
@@ -61,17 +63,19 @@ class CutOver(SplitStep):
             yield from self._require_no_readers(context)
             with closing(SourceWatch(context.keyspace, self._split.key)) as watch:
                 verification = yield from self._rename_when_quiet(context, watch, self._quiet_for)
-        if self._renaming:
+        if has_renamed := self._renaming:
             self._renaming = False
             yield self._renamed
         self._split.confirm_replicas()
         # Where the rename could not be made conditional, a write may have slipped in before it.
-        for event in self.copy(context, "checking for late writes"):
+        for event in self.copy(context, "checking for late writes", delete=unfinished):
             if isinstance(event, Tally | Finding):
                 verification = None
             yield event
         self._split.journal.enter("cut")
-        verification = verification or (yield from self._split.verify())
+        verification = verification or (yield from self._split.verify(departed=unfinished))
+        if has_renamed:  # else the plan has looked
+            yield from self._split.stages.recreated_source("critical")
         yield from verification.findings()
         verification.require_complete()
         yield from self._warn_of_expiry(verification.source)

@@ -51,7 +51,8 @@ class Forecast:
         """
         with closing(sqlite3.connect("")) as keys:
             keys.execute("CREATE TABLE seen (key BLOB PRIMARY KEY) WITHOUT ROWID")
-            for state in self._comparer.compare_all(self._source, "planning"):
+            may_delete = self._split.journal.about.stage != "cut"
+            for state in self._comparer.compare_all(self._source, "planning", departed=may_delete):
                 if not isinstance(state, FieldState):
                     yield state
                 elif self._split.would_write(state):

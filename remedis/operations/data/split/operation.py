@@ -8,13 +8,12 @@ from pydantic import Field, model_validator
 
 from remedis.core.errors import Failure
 from remedis.core.options import Duration, Glob, Metavar, Name, Positive, as_typed, flag
-from remedis.core.results import Change, Finding, Severity
+from remedis.core.results import Change, Finding
 from remedis.core.text import count, parse_name, show
 from remedis.framework.context import ApplyContext, PlanContext
 from remedis.framework.events import Bookkeeping, Effect, Event, Summary, Tally
 from remedis.framework.operation import Behaviour, Impact
 from remedis.framework.steps import Action, Actions
-from remedis.operations.data.split.carry_back import CarryBack
 from remedis.operations.data.split.cleanup import plan_cleanup
 from remedis.operations.data.split.copy import CopyFields, takes_back_the_lead
 from remedis.operations.data.split.cutover import CutOver
@@ -25,7 +24,7 @@ from remedis.operations.data.split.journal import JournalFile, SplitJournal, Spl
 from remedis.operations.data.split.layouts import Kind, Layout, fingerprint, retired_name
 from remedis.operations.data.split.limits import many_are_gone
 from remedis.operations.data.split.migration import Preference, SplitRun
-from remedis.operations.data.split.rollback import RollBack
+from remedis.operations.data.split.rollback import plan_rollback
 from remedis.operations.data.split.source import require_type
 from remedis.operations.data.split.status import report_status
 from remedis.operations.data.split.survey import has_targets
@@ -174,10 +173,7 @@ class Split(DatabaseOperation[Action]):
         if self._has_just_handed_over(split, context):
             return
         self._require_right_lead(split)
-        if stages.retired and context.keyspace.call("EXISTS", self.key):
-            severity: Severity = "warning" if self.phase in ("cleanup", "rollback") else "critical"
-            message = "old code has created it again since the cutover, and those writes reach no target"
-            yield Finding("source-recreated", severity, show(self.key), message)
+        yield from stages.recreated_source("warning" if self.phase in ("cleanup", "rollback") else "critical")
         if self._copies and context.run.check and not split.journal.about.dual_write:
             message = (
                 "with --deploy switch, all writers must change to the new keys at once, or writes are lost. "
@@ -355,10 +351,7 @@ class Split(DatabaseOperation[Action]):
         if self.phase == "cleanup":
             yield from plan_cleanup(split, context)
         elif self.phase == "rollback":
-            changes = 0
-            if self.carry_back and context.may_read_keys:
-                changes = yield from CarryBack(split, split.stages.source_key).forecast()
-            yield RollBack(split, carry_back=self.carry_back, to_carry_back=changes).as_step()
+            yield from plan_rollback(split, context, carry_back=self.carry_back)
         elif self.phase == "cutover":
             pending = yield from self._pending_writes(split, context)
             yield CutOver(split, self.quiet_for, pending).as_step()
@@ -417,12 +410,13 @@ def _verify(split: SplitRun) -> Iterator[Event]:
 
 
 def _many_left_behind(split: SplitRun) -> Iterator[Finding]:
-    """Yield a critical finding if the last pass could not copy many fields, for conflicts or for an unfit layout."""
+    """Yield a critical finding if the last pass left many fields as misfits, conflicts or lost targets."""
     problems = split.comparer.problems
-    if left := problems["misfits"] + (0 if split.prefer == "target" else problems["conflicts"]):
+    if left := problems["misfits"] + (0 if split.prefer == "target" else problems["conflicts"] + problems["lost"]):
         length = split.keyspace.call(LENGTH_COMMANDS[split.layout.type], split.stages.source_key)
         if many_are_gone(left, length):
-            message = f"{left:,} of its {count(length, 'field')} cannot be copied; check --into and --layout"
+            cure = "--prefer settles the lost targets" if problems["lost"] else "check --into and --layout"
+            message = f"{left:,} of its {count(length, 'field')} cannot be copied; {cure}"
             yield Finding("not-copied", "critical", show(split.key), message)
 
 

@@ -6,9 +6,10 @@ from remedis.core.errors import Failure
 from remedis.core.globs import escape_glob
 from remedis.core.results import Change, Finding
 from remedis.core.text import count, show
-from remedis.framework.context import ApplyContext
+from remedis.framework.context import ApplyContext, PlanContext
 from remedis.framework.events import Effect, Event, Progress, Summary, Tally
-from remedis.operations.data.split.carry_back import CarryBack
+from remedis.framework.steps import Actions
+from remedis.operations.data.split.carry_back import CarryBack, not_compared
 from remedis.operations.data.split.comparer import FieldState
 from remedis.operations.data.split.copy import SplitStep
 from remedis.operations.data.split.journal import SeenRows
@@ -18,6 +19,16 @@ from remedis.operations.data.split.rules import UNKNOWN, Row, Verdict
 from remedis.operations.data.split.source import Source
 from remedis.toolkit.keys.reading.elements import ElementReader
 from remedis.toolkit.keys.selection.selector import scanning
+
+
+def plan_rollback(split: SplitRun, context: PlanContext, *, carry_back: bool) -> Actions:
+    """Yield the step that rolls back. With `carry_back`, first yield the findings of `CarryBack.forecast`."""
+    if context.run.check:  # a real rollback looks when it ends
+        yield from split.stages.missing_source()
+    changes = 0
+    if carry_back and context.may_read_keys:
+        changes = yield from CarryBack(split, split.stages.source_key).forecast()
+    yield RollBack(split, carry_back=carry_back, to_carry_back=changes).as_step()
 
 
 class RollBack(SplitStep):
@@ -60,7 +71,7 @@ class RollBack(SplitStep):
         """Rename the source back if it is retired, wait for the replicas, and set the journal's stage to "rolled-back".
 
         After a hand-over, also record the dual writes in the journal. Then carry back or list what others have written
-        to the targets. Warn of TTLs that the application has changed on the targets, and if the source is gone.
+        to the targets. Warn of TTLs that the application has changed on the targets. A missing source is critical.
         """
         effects = self._going_back()
         self._comparer.read_lead()
@@ -80,13 +91,15 @@ class RollBack(SplitStep):
             return
         yield from self._changed_ttls()
         written = 0
+        self._comparer.problems.clear()
         for event in self._written_since():
             written += isinstance(event, Finding)
             yield event
+        yield from not_compared(self._split, "warning")
         if self._keyspace.call("EXISTS", self._key):
             yield Summary(f"the source is in place; {count(written, 'target')} written by others")
         else:
-            yield Finding("source-gone", "warning", show(self._key), "it is gone, so the targets may be the last copy")
+            yield from self._split.stages.missing_source()
             yield Summary("the split is rolled back, but the source is gone")
 
     def _note_dual_writes(self, source: Source) -> Iterator[Progress]:

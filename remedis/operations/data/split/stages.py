@@ -1,6 +1,9 @@
 """Which stage a split is in, by its journal and by the keys that exist, and which phases may follow."""
 
+from collections.abc import Iterator
+
 from remedis.core.errors import Failure
+from remedis.core.results import Finding, Severity
 from remedis.core.text import show
 from remedis.framework.context import PlanContext
 from remedis.operations.data.split.journal import SplitJournal
@@ -70,6 +73,17 @@ class Stages:
             raise Failure(f"--phase {phase} is out of order: {cure}")
         if stage == "cut" and not self.retired and phase != "cleanup":
             raise Failure(f"the retired source, {show(self._retired)}, is gone; only --phase cleanup is left")
+
+    def recreated_source(self, severity: Severity) -> Iterator[Finding]:
+        """Yield a finding if the source is retired, and a key with its old name exists again."""
+        if self.retired and self._exists(self._key):
+            message = "old code has created it again since the cutover, and those writes reach no target"
+            yield Finding("source-recreated", severity, show(self._key), message)
+
+    def missing_source(self) -> Iterator[Finding]:
+        """Yield a critical finding if the source exists under neither of its names."""
+        if not self._exists(self.source_key):
+            yield Finding("source-gone", "critical", show(self._key), "it is gone, so the targets may be the last copy")
 
     def _was_renamed(self) -> bool:
         """Return whether the key with the retired name is our source, judged by its type and its length.
