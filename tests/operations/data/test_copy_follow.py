@@ -403,3 +403,31 @@ def kept_busy(source):
         finally:
             done.set()
         writing.result()
+
+
+def test_a_key_that_the_target_protects_fails_a_first_run_and_one_that_resumes(sandbox, server, db, target):
+    sandbox.replica(server)
+    db.mset({"billing": 1, "cart": 2})
+    await_replicas(server)
+    client(target).set("billing:theirs", 3)
+    target.variables["redis_protect"] = "billing*"
+    inventory = sandbox.inventory(cache=[server, target])
+    words = ["copy", "-i", inventory, "--limit", server.name, "--to", target.name, "--json", *UNTIL_QUIET]
+    for _ in range(2):
+        outcome = remedis(*words)
+        assert outcome.code == 1
+        assert [each["subject"] for each in outcome.result["findings"] if each["code"] == "protected"] == ["billing"]
+    assert remedis(*words, "--exclude", "billing").code == 0
+
+
+def test_a_follow_without_end_names_a_key_that_the_target_protects(sandbox, server, db, target):
+    target.variables["redis_protect"] = "billing"
+    inventory = sandbox.inventory(cache=[server, target])
+    process = start("copy", "-i", inventory, "--limit", server.name, "--to", target.name, "--json", *FOLLOW)
+    try:
+        db.set("billing", 1)
+        for _ in range(3):  # so that a whole scan has ended since
+            await_sync(db, client(target), process)
+    finally:
+        process.terminate()
+    assert finish(process).findings["protected"]["subject"] == "billing"

@@ -20,7 +20,7 @@ from remedis.operations.data.copy.changes import Flushed, KeyChange, changes_of
 from remedis.operations.data.copy.departures import Departures
 from remedis.operations.data.copy.drafts import without_drafts
 from remedis.operations.data.copy.journal import CopyJournal, open_journal
-from remedis.operations.data.copy.lane import Lane
+from remedis.operations.data.copy.lane import Lane, protected_finding
 from remedis.operations.data.copy.quiet import QuietSources
 from remedis.server.replication_stream import NoStream, StreamPosition, head_of
 from remedis.toolkit.groups.replicas import healthy_replica
@@ -463,7 +463,7 @@ class _Follower:
         for the first time, and has begun one more pass to repair them.
         """
         self._look_at_servers()
-        found: dict[_Place, str] = {}
+        found: dict[_Place, Finding] = {}
         counts = Counter[str]()
         changed_at = self._changed_at
         for db in self._databases():
@@ -488,23 +488,24 @@ class _Follower:
         target = self._options.target_host(self._context.fleet).name
         return list(_verdict(found, counts, target, is_replaced=self._first_processes != self._target_processes()))
 
-    def _compare(self, db: int, found: dict[_Place, str], counts: Counter[str]) -> Iterator[Event]:
+    def _compare(self, db: int, found: dict[_Place, Finding], counts: Counter[str]) -> Iterator[Event]:
         """Compare the chosen keys of one database with the target, and yield the progress, counts and findings.
 
-        `found` gets a description of each key that differs. `counts` gets the different, extra and protected keys.
+        `found` gets a finding for each key that differs. `counts` gets the different, extra and protected keys.
         """
         lane = self._lane(db)
 
         def report(key: bytes, what: str) -> None:
             """Count a differing key as protected, extra (only in the target, and not our copy) or different.
 
-            For a different one, also keep `what`, the description of the difference, in `found`.
+            Unless it is only the target's own, also keep a finding in `found`. `what` describes the difference.
             """
             is_extra = what == ONLY_IN_TARGET and not lane.claims.of([key])
             name = "protected" if lane.sink.context.protects(key) else "extra_keys" if is_extra else "different_keys"
             counts[name] += 1
-            if name == "different_keys" and len(found) < _MOST_REMEMBERED:
-                found[db, key] = what
+            if not is_extra and len(found) < _MOST_REMEMBERED:
+                different = Finding("different", "critical", show(key), f"at the last comparison: {what}")
+                found[db, key] = protected_finding(key) if name == "protected" else different
 
         comparison = Comparison(lane.source, lane.sink.context, report, allow_stall=self._options.allow_stall)
         for names, progress in self._names(db):
@@ -555,14 +556,13 @@ def _without_present(events: Iterator[Any]) -> Iterator[Any]:
     return (event for event in events if not (isinstance(event, Tally) and counted_once & event.keys()))
 
 
-def _verdict(found: dict[_Place, str], counts: Counter[str], target: str, *, is_replaced: bool) -> Iterator[Event]:
+def _verdict(found: dict[_Place, Finding], counts: Counter[str], target: str, *, is_replaced: bool) -> Iterator[Event]:
     """Yield a finding for each key that still differs, one for the target's extra keys, and the count of equal keys.
 
-    `found` describes each difference, and `counts` has the comparison's totals. `target` is the target host's name.
+    `found` has those keys' findings, and `counts` has the comparison's totals. `target` is the target host's name.
     `is_replaced` says that it has restarted or failed over, which can bring removed copies back: extras are critical.
     """
-    for (_, key), what in found.items():
-        yield Finding("different", "critical", show(key), f"at the last comparison: {what}")
+    yield from found.values()
     if counts["extra_keys"]:
         message = (
             f"has {count(counts['extra_keys'], 'chosen key')} that the source lacks: its own, another source's, or "

@@ -5,7 +5,7 @@ from collections.abc import Callable, Generator, Mapping
 from remedis.core.errors import CommandError
 from remedis.core.key_page import KeyPage
 from remedis.core.results import Finding
-from remedis.core.text import parse_name
+from remedis.core.text import parse_name, show
 from remedis.framework.context import PlanContext
 from remedis.framework.events import Changes, Event
 from remedis.operations.data.copy.journal import CopiedKeys
@@ -17,6 +17,15 @@ from remedis.toolkit.keys.transfer.writes import effects_of, is_key_change
 
 # For each key: the names of the elements that have changed, or None if any part of it may have.
 Changed = Mapping[bytes, set[bytes] | None]
+
+
+def protected_finding(key: bytes) -> Finding:
+    """Return the critical finding that the target's redis_protect keeps a key from being copied.
+
+    Whoever then empties the source would lose that key.
+    """
+    message = "not copied: the target's redis_protect covers it. Leave it out with --exclude"
+    return Finding("protected", "critical", show(key), message)
 
 
 class Lane:
@@ -40,12 +49,15 @@ class Lane:
 
         Without `with_big_keys`, a big key is only patched in place.
         With `removes`, also delete our copies of the keys that the source no longer has.
+        Each key that the target protects gets a critical finding.
         """
         absent = set(changed)
         later = list[bytes]()
         for found in self.reader.read(list(changed)):
             keys = found.keys if isinstance(found, KeyPage) else [found.key]
             absent.difference_update(keys)
+            if protected := self.sink.context.protected:
+                yield from map(protected_finding, filter(protected.fullmatch, keys))
             self._guard()
             if isinstance(found, KeyPage) or with_big_keys:
                 later += yield from self._write(self.sink.plan(found, self.claims))

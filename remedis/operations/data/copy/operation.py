@@ -11,7 +11,6 @@ from remedis.core.errors import Failure
 from remedis.core.globs import compile_globs
 from remedis.core.options import File, Period, flag
 from remedis.core.results import Finding, Table
-from remedis.core.text import show
 from remedis.core.units import format_size
 from remedis.framework.context import ApplyContext, PlanContext, Run
 from remedis.framework.events import Event, Step
@@ -23,7 +22,7 @@ from remedis.operations.data.copy.departures import Departures
 from remedis.operations.data.copy.drafts import without_drafts
 from remedis.operations.data.copy.follow import Follow
 from remedis.operations.data.copy.journal import CopyJournal, open_journal
-from remedis.operations.data.copy.lane import Lane
+from remedis.operations.data.copy.lane import Lane, protected_finding
 from remedis.operations.data.copy.overlap import SharedSink
 from remedis.state.history import UndoBy, UndoRecord
 from remedis.toolkit.keys.headroom import Memory
@@ -330,14 +329,9 @@ class _Planner(PagePlanner):
             yield from as_steps(self._sink.plan(found, claims), self._sink, context, options.undo_by, scanning(page))
 
     def _barred(self, keys: list[bytes]) -> Iterator[Finding]:
-        """Yield a critical finding for each key that is not copied because the target's redis_protect covers it.
-
-        Whoever then empties the source would lose such a key.
-        """
+        """Yield a critical finding for each key that is not copied because the target's redis_protect covers it."""
         if self._target.protected and (protected := list(filter(self._target.protects, keys))):
-            for key in sorted(self._reader.existing(protected)):
-                message = "not copied: the target's redis_protect covers it. Leave it out with --exclude"
-                yield Finding("protected", "critical", show(key), message)
+            yield from map(protected_finding, sorted(self._reader.existing(protected)))
 
     def findings(self) -> Iterator[Finding]:
         """Yield a warning if a check shows that the new keys do not fit below the target's maxmemory."""
