@@ -114,6 +114,17 @@ def test_the_same_keyspace_is_refused_by_any_name(sandbox, server, db):
     assert client(server, 1).get("a") == b"1"
 
 
+def test_the_databases_of_a_file_do_not_go_into_one(server, db, target, tmp_path):
+    db.set("s", "of db 0")
+    client(server, 1).set("s", "of db 1")
+    (path := tmp_path / "keys.csv").write_text("db,key\n0,s\n1,s\n")
+    flags = ("--keys-from", path, "--to-db", 0, "--replace", "--yes")
+    assert "cannot go into one database" in copy(server, target, *flags).result["message"]
+    assert client(target).dbsize() == 0
+    assert copy(server, target, *flags, "--db", 1).code == 0
+    assert client(target).get("s") == b"of db 1"
+
+
 def test_protection_is_the_targets(sandbox, server, db, target):
     db.mset({"a": 1, "b": 2})
     server.variables["redis_protect"] = "a"

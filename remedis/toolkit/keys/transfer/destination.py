@@ -19,6 +19,7 @@ from remedis.inventory.host import Host
 from remedis.inventory.urls import host_from_url, url_without_password
 from remedis.keyspace.members import Member, identify, service_hosts
 from remedis.toolkit.keys.operation import KeyOperation
+from remedis.toolkit.keys.selection.sources import source_of
 
 TARGET_OF_COPY = "copy --to"  # the task of an undo record that is about a target
 
@@ -79,14 +80,24 @@ class TwoKeyspaces(KeyOperation[Work]):
         return target
 
     def require_databases(self, job: PlanContext) -> None:
-        """Raise Failure for --db all, before any write, if the target lacks one of the source's databases."""
-        if self.db != "all" or not (highest := max(job.keyspace.databases(), default=0)):
+        """Raise Failure, before any write, if the target has no place for each database of --db all or --keys-from."""
+        if self.keys_from:
+            databases = source_of([self], job).databases()
+        else:
+            databases = list(job.keyspace.databases()) if self.db == "all" else []
+        host = self.target_host(job.fleet)
+        if len({self.target_db(host, db) for db in databases}) < len(databases):
+            raise Failure(
+                f"--keys-from has keys in db {', '.join(map(str, databases))}, which cannot go into one database. "
+                "Leave out the target's, or take one at a time with --db"
+            )
+        if not (highest := max(databases, default=0)):
             return
         try:
             self.target(job, highest)
         except NoSuchDatabase:
             raise Failure(
-                f"the source has keys in db {highest}, which the target {self.target_host(job.fleet).name} lacks. "
+                f"the source has keys in db {highest}, which the target {host.name} lacks. "
                 "Take one database at a time with --db, and choose its place with --to-db"
             ) from None
 
