@@ -1,6 +1,7 @@
 """Removals that find their elements by HSCAN, SSCAN or ZSCAN."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from remedis.core.globs import compile_glob
 from remedis.keyspace.conditional import in_slices
@@ -12,6 +13,15 @@ from remedis.toolkit.keys.removal.key_removal import KeyRemoval, NextBatch, Remo
 
 _REMOVE_COMMANDS = {"hash": "HDEL", "set": "SREM", "zset": "ZREM"}
 _SAMPLES = 32
+_LONGEST_USUAL_PAGE = 1024  # names. A scan gives an intset or a listpack whole, whatever its COUNT
+
+
+class _Rest(NamedTuple):
+    """The names of an overlong page that are left once the batch that was planned at `worked` is done."""
+
+    worked: int
+    cursor: bytes
+    names: list[bytes]
 
 
 @dataclass
@@ -19,17 +29,22 @@ class ScanRemoval(KeyRemoval):
     """Drops the fields or members that match a pattern."""
 
     pattern: bytes = b"*"
+    _rest: _Rest | None = None
 
     def next_batch(self, reader: ValueReader, most: int) -> NextBatch:
         """Scan about `most` more elements, and return a batch that removes those that match. None if the key is empty.
 
         In a dry run the batch only counts them, and some of their names go into `samples`.
+        A page that is far longer than was asked for is kept, and goes over several batches.
         """
         (self.length,) = yield [self.read_length]
         if not self.length:
             return None
-        cursor, names = yield from self._next_names(reader, most)
-        names = yield from self._chosen(names)
+        kept = self._rest if self._rest and self._rest.worked < self.worked else None
+        cursor, names = (kept.cursor, kept.names) if kept else (yield from self._next_names(reader, most))
+        is_overlong = kept or len(names) > max(2 * most, _LONGEST_USUAL_PAGE)
+        rest = names[most:] if is_overlong else []
+        names = yield from self._chosen(names[:most] if is_overlong else names)
         if not names or self.dry_run:
             self.samples += names[: _SAMPLES - len(self.samples)]
             batch = self.batch(self.length, len(names), [])
@@ -40,8 +55,9 @@ class ScanRemoval(KeyRemoval):
             some = names[: 2 * most] if self.element_weight > 1 else names
             batch = self.batch(self.length, len(some), [(_REMOVE_COMMANDS[self.type], self.key, *some)])
         batch.weight = min(most, self.length)
-        # What did not fit in this batch is found again from the same cursor.
-        finished = batch.count == len(names)
+        self._rest = _Rest(self.worked, cursor, names[batch.count :] + rest) if rest else None
+        # What did not fit in this batch, and is not kept, is found again from the same cursor.
+        finished = batch.count == len(names) and not rest
         batch.cursor = cursor if finished else self.cursor
         # A key that is being deleted is scanned again, for what was added behind the cursor.
         batch.last = finished and cursor == b"0" and not self.whole
