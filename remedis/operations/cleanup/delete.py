@@ -23,12 +23,14 @@ from remedis.toolkit.keys.operation import KEYS_PER_STEP, removing
 from remedis.toolkit.keys.reading.byte_budget import ElementTooLarge
 from remedis.toolkit.keys.reading.round_trips import run_reads
 from remedis.toolkit.keys.removal.archiving import Archiver, undo_by_archive
+from remedis.toolkit.keys.removal.freeing import LARGEST_GENTLE_FREE, has_few_parts, heavy_groups, stall_of_groups
 from remedis.toolkit.keys.removal.key_removal import KeyRemoval
 from remedis.toolkit.keys.removal.operation import ArchivingOperation
 from remedis.toolkit.keys.removal.ordered import EndRemoval
 from remedis.toolkit.keys.removal.pages import PageRemoval
-from remedis.toolkit.keys.removal.remover import LARGEST_GENTLE_FREE, BatchRemover
+from remedis.toolkit.keys.removal.remover import BatchRemover
 from remedis.toolkit.keys.removal.scanned import ScanRemoval
+from remedis.toolkit.keys.removal.stream_state import MOST_CONSUMERS
 from remedis.toolkit.keys.removal.streams import StreamRemoval
 from remedis.toolkit.keys.removal.strings import StringRemoval
 from remedis.toolkit.keys.selection.filters import ServerFilters
@@ -350,6 +352,11 @@ class _Planner(PagePlanner):
     def _too_big(self, info: KeyInfo, size: int) -> tuple[str, str] | None:
         """Return a finding's code and cause if freeing or archiving the key would stall the server, and else None."""
         key, kind, length = info
+        if groups := heavy_groups(self._keyspace, info):
+            if cause := stall_of_groups(self._keyspace, key, groups, is_emptied=self._in_chunks):
+                return "would-stall", cause
+            if self._options.archive and (consumers := max(group.consumers for group in groups)) > MOST_CONSUMERS:
+                return "would-stall", f"listing the {consumers:,} consumers of a group stalls the server"
         if kind == "string":
             at_once = size if length is None else length
         elif not length:
@@ -385,16 +392,13 @@ class _Planner(PagePlanner):
     def _freed_at_once(self, info: KeyInfo) -> bool:
         """Return whether UNLINK would free a collection on the command thread, because it has few elements or nodes.
 
-        The nodes of a long list or stream are estimated from samples of its memory.
+        Where samples show nothing of the nodes, it goes by the length. A stream's groups count too, if they are heavy.
         """
-        key, kind, length = info
-        if length is None or length <= FREED_AT_ONCE or kind not in ("list", "stream"):
-            return length is not None and length <= FREED_AT_ONCE
-        # These count their nodes, which no command tells. If few nodes are uneven, a larger sample changes nothing.
-        one, some, many = (self._sizer.sample({key: length}, n).get(key, 0) for n in (1, FREED_AT_ONCE, 4096))
-        if one == some == many:  # Redis 8.8 samples nothing, and so shows nothing of the nodes
-            return length <= FREED_AT_ONCE * _MOST_IN_A_NODE[kind]
-        return some == many and abs(one - many) > many / 10
+        if groups := heavy_groups(self._keyspace, info):
+            return bool(stall_of_groups(self._keyspace, info.key, groups))
+        if (is_few := has_few_parts(self._sizer, info)) is not None:
+            return is_few
+        return (info.length or 0) <= FREED_AT_ONCE * _MOST_IN_A_NODE[info.type]
 
     def _removal(self, info: KeyInfo, size: int) -> KeyRemoval | None:
         """Return the work that removes a key in chunks or through the archive, or None if it goes by a plain UNLINK."""

@@ -16,11 +16,9 @@ from remedis.toolkit.keys.reading.round_trips import Reads
 from remedis.toolkit.keys.reading.values import ValueReader
 from remedis.toolkit.keys.removal.key_removal import KeyRemoval, NextBatch, RemovalBatch
 from remedis.toolkit.keys.removal.presence import Presence
-from remedis.toolkit.keys.removal.stream_state import pending_items
+from remedis.toolkit.keys.removal.stream_state import MOST_CONSUMERS, pending_items
 from remedis.toolkit.keys.selection.idle import may_be_newly_promoted
 from remedis.toolkit.keys.stream_ids import MAX_ID, id_after, id_order
-
-_MOST_CONSUMERS = 10_000  # XINFO CONSUMERS lists them all at once, at about 0.4 µs each
 
 
 class ConsumerGroup(NamedTuple):
@@ -51,7 +49,7 @@ def judge_group(
 
     It goes by the consumers' idle times, or else by the age of the first undelivered entry at server time `now_ms`.
     """
-    if group.consumers > _MOST_CONSUMERS:
+    if group.consumers > MOST_CONSUMERS:
         return None
     someone_waits = _has_blocked_reader(server)  # first, so that one who blocks meanwhile shows as a recent consumer
     (listed,) = yield [("XINFO", "CONSUMERS", key, group.name)]
@@ -159,7 +157,7 @@ class GroupRemoval(_PendingRemoval):
         """
         if not (group := (yield from self._current_group())):
             return None
-        if group.consumers > _MOST_CONSUMERS and not reader.budget.allow_stall:
+        if group.consumers > MOST_CONSUMERS and not reader.budget.allow_stall:
             message = f"listing and freeing the {group.consumers:,} consumers of {show(group.name)} stalls the server"
             self.findings.append(Finding("would-stall", "critical", show(self.key), f"{message}; add --allow-stall"))
             return self._next_group()

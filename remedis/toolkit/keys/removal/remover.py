@@ -18,12 +18,11 @@ from remedis.toolkit.keys.reading.byte_budget import ElementTooLarge
 from remedis.toolkit.keys.reading.round_trips import run_together
 from remedis.toolkit.keys.reading.values import ValueReader
 from remedis.toolkit.keys.removal.archiving import Archiver
+from remedis.toolkit.keys.removal.freeing import LARGEST_GENTLE_FREE
 from remedis.toolkit.keys.removal.key_removal import KeyRemoval, RemovalBatch
 from remedis.toolkit.keys.selection.filters import ServerFilters
 from remedis.toolkit.keys.sizing.sizer import KeySizer
 
-# Even UNLINK frees a string on the command thread, at about 0.12 ms a megabyte. So it is with one element.
-LARGEST_GENTLE_FREE = 32 * 2**20
 _KEY_COST = 8  # what a key costs beside its elements, in elements
 _SMALL_ELEMENT = 1024  # bytes
 _EXACT_UP_TO = 512  # elements; a key with more is sized by a sample

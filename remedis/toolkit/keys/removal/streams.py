@@ -57,7 +57,9 @@ class StreamRemoval(KeyRemoval):
             entries = yield from reader.next_entries(self.key, start, self._end, count, self.small, ids_only)
         if not entries:
             self.cursor = b""
-            return (yield from last_batch(self.keyspace, self.key)) if self.whole else None
+            if not self.whole:
+                return None
+            return (yield from last_batch(self.keyspace, self.key, allow_stall=reader.budget.allow_stall))
         if needed and not (entries := self._before(needed, entries)):
             return None
         batch = self._up_to(length, entries)

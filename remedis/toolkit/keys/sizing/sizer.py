@@ -21,6 +21,7 @@ THOROUGH = (*SAMPLES, 32_768, 131_072)  # the last holds a server for several mi
 # UNLINK frees a collection of up to this many elements, or nodes of a list or stream, on the command thread.
 FREED_AT_ONCE = 64
 _LEAST_ELEMENT = 24  # bytes; no element of a sampled encoding takes less
+_BIG_STREAM = 2**20  # bytes; a smaller one has few consumers
 _MEMORY_USAGE = ("MEMORY", "USAGE")
 
 
@@ -46,11 +47,18 @@ class KeySizer:
         return self._usage(keys, FREED_AT_ONCE + 1)
 
     def refine(self, estimates: Mapping[bytes, int]) -> dict[bytes, int]:
-        """Return these sizes from `estimate`, with those that may be rough measured again by a larger sample."""
+        """Return these sizes from `estimate`, with those that may be rough measured again by a larger sample.
+
+        A big stream is not, since MEMORY USAGE walks all of its consumers each time, whatever the sample.
+        """
         exact_up_to = FREED_AT_ONCE * _LEAST_ELEMENT
         if max(estimates.values(), default=0) <= exact_up_to:
             return dict(estimates)
         most_elements = {key: size // _LEAST_ELEMENT for key, size in estimates.items() if size > exact_up_to}
+        big = [key for key in most_elements if estimates[key] >= _BIG_STREAM]
+        for key, kind in zip(big, self.ask(("TYPE",), big), strict=True):
+            if kind == b"stream":
+                del most_elements[key]
         return {**estimates, **self.sample(most_elements, SAMPLES[-1])}
 
     @property

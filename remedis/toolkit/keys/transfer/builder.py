@@ -21,7 +21,9 @@ from remedis.toolkit.keys.key_types import LENGTH_COMMANDS, UNITS
 from remedis.toolkit.keys.reading.byte_budget import ByteBudget
 from remedis.toolkit.keys.reading.round_trips import run_reads
 from remedis.toolkit.keys.reading.values import size_of
+from remedis.toolkit.keys.removal.freeing import LARGEST_GENTLE_FREE
 from remedis.toolkit.keys.removal.stream_state import read_state
+from remedis.toolkit.keys.sizing.sizer import FREED_AT_ONCE
 from remedis.toolkit.keys.stream_ids import id_order
 from remedis.toolkit.keys.transfer.streams import lost_state, stream_writes
 from remedis.toolkit.keys.transfer.whole_key import Digest, WholeKey, digest_of_groups
@@ -30,6 +32,7 @@ DRAFT_SUFFIX = b":remedis-draft"
 DRAFT_TTL_MS = 15 * 60 * 1000  # renewed with each batch, so that a run which is killed leaves nothing for long
 _ELEMENT_OVERHEAD = 100  # bytes of memory, at most, beside an element's own
 _PLACEHOLDER = [b"", b""]
+_LIST_NODE = 8192  # bytes, by default
 
 
 class NotLoadable(Failure):
@@ -44,6 +47,7 @@ class Draft:
     type: str
     digest: Digest
     length: int = 0  # by the server's replies
+    size: int = 0  # about how many bytes have been written
     exists: bool = False
     has_field_ttls: bool = False
     groups: int = 0  # their digest, for a stream
@@ -119,7 +123,14 @@ class KeyBuilder:
                 yield from self._write(draft, source, items)
 
     def discard(self, draft: Draft) -> None:
-        """Remove a half-built key. A failure to do so is ignored."""
+        """Remove a half-built key. A failure to do so is ignored.
+
+        A big one gets more parts first, since UNLINK frees a key of few parts on the command thread.
+        """
+        with suppress(Failure):
+            is_big = draft.size > LARGEST_GENTLE_FREE and draft.type != "string"
+            if is_big and self._keyspace.call("EXISTS", draft.name):
+                self._send(draft, _padding(draft))
         with suppress(Failure):  # then its TTL takes it
             self._keyspace.call(*self._keyspace.unlink(draft.name))
 
@@ -140,7 +151,7 @@ class KeyBuilder:
         """Add items and any field TTLs to the draft in batches. After each, wait for the replicas and yield progress.
 
         Raise Failure if the server lacks the memory for a batch.
-        The draft's `length` and `has_field_ttls` follow what is written.
+        The draft's `length`, `size` and `has_field_ttls` follow what is written.
         """
         kind, name = draft.type, draft.name
         for some in self.split(source.key, kind, items):
@@ -153,6 +164,7 @@ class KeyBuilder:
                 draft.length += sum(replies[: len(writes)])
             else:
                 draft.length += sum(map(len, some)) if kind == "string" else len(some)
+            draft.size += size_of(some)
             draft.has_field_ttls |= bool(ttls)
             self._keyspace.await_replicas()
             yield Progress(show(source.key), draft.length, None, UNITS[kind])
@@ -191,11 +203,12 @@ class KeyBuilder:
         lengths = reversed(range(draft.length, draft.length + leading, 1024))
         trims: list[Command] = [("XTRIM", name, "MAXLEN", length) for length in lengths]
         for commands in self._batches["groups"].split(list(chain(groups, removals, trims)), _weight):
-            self._headroom.require_for(name, 4 * _ELEMENT_OVERHEAD * len(commands))
+            self._headroom.require_for(name, size := 4 * _ELEMENT_OVERHEAD * len(commands))
             self._send(draft, commands)
+            draft.size += size
             yield Progress(f"groups of {show(source.key)}")
         draft.lost = list(lost_state(keyspace, name, state))
-        draft.groups = digest_of_groups(run_reads(keyspace, read_state(keyspace, name))[0])
+        draft.groups = digest_of_groups(run_reads(keyspace, read_state(keyspace, name, with_consumers=False))[0])
 
     def _write_entries(
         self, draft: Draft, source: WholeKey, state: dict[str, Any]
@@ -237,6 +250,16 @@ class KeyBuilder:
                 raise NotLoadable(f"this server cannot load a value of type {source.type}, and says: {reply}"[:200])
             draft.digest.add([payload])
             draft.exists = True
+
+
+def _padding(draft: Draft) -> list[Command]:
+    """Return commands that add so many elements, nodes or groups to a draft that UNLINK frees it in the background."""
+    names = [b"remedis-%d" % number for number in range(FREED_AT_ONCE)]
+    if draft.type == "stream":
+        return [("XGROUP", "CREATE", draft.name, name, 0) for name in names]
+    if draft.type == "list":
+        return element_writes(draft.name, "list", [bytes(_LIST_NODE)] * len(names))
+    return element_writes(draft.name, draft.type, names if draft.type == "set" else [[name, 0] for name in names])
 
 
 def _with_placeholders(entries: Iterable[Any], pending: deque[bytes], placeholders: list[bytes]) -> Iterator[Any]:

@@ -6,15 +6,17 @@ from itertools import compress
 from typing import Any, NamedTuple
 
 from remedis.core.key_page import PAGE_BYTES, PAGED_TYPES, SMALL_KEY_BYTES, SMALL_KEY_WORDS, KeyPage
+from remedis.core.units import format_size
 from remedis.keyspace.keyspace import ReadOnlyKeyspace
 from remedis.keyspace.transaction import Transaction
 from remedis.rdb.payload import portable
 from remedis.server.connection import Server
 from remedis.server.protocol import Command, ErrorReply
-from remedis.toolkit.keys.key_types import LENGTH_COMMANDS
+from remedis.toolkit.keys.key_types import LENGTH_COMMANDS, KeyInfo
 from remedis.toolkit.keys.reading.elements import CollectionType, ElementReader
 from remedis.toolkit.keys.reading.round_trips import ask_each, run_reads
 from remedis.toolkit.keys.reading.values import ValueReader
+from remedis.toolkit.keys.removal.freeing import LARGEST_GENTLE_FREE, has_few_parts, heavy_groups, stall_of_groups
 from remedis.toolkit.keys.removal.scanned import field_expiries
 from remedis.toolkit.keys.removal.stream_state import read_state
 from remedis.toolkit.keys.sizing.sizer import KeySizer, has_memory_usage
@@ -151,6 +153,20 @@ class KeyReader:
         """Return about how much memory each key takes."""
         return [size or 0 for size in self._sizer.estimate(keys)]
 
+    def stall_of_unlink(self, held: "LiveKey") -> str:
+        """Return why unlinking this key would stall the server, or '' if it would not, or if stalls are allowed."""
+        if self.values.budget.allow_stall or held.is_opaque:
+            return ""
+        info = KeyInfo(held.key, held.type, length := held.length())
+        if groups := heavy_groups(self.keyspace, info):
+            return stall_of_groups(self.keyspace, held.key, groups)
+        is_string = held.type == "string"
+        size = length if is_string else self.sizes([held.key])[0]
+        if size <= LARGEST_GENTLE_FREE:
+            return ""
+        is_at_once = is_string or not self.keyspace.offers("unlink") or has_few_parts(self._sizer, info)
+        return f"freeing its {format_size(size)} in one piece stalls the server" if is_at_once else ""
+
     def _small(self, kind: str, keys: list[bytes]) -> dict[bytes, int]:
         """Return those of the keys that are known to be small enough for a page, with their sizes."""
         if kind not in PAGED_TYPES:
@@ -254,10 +270,12 @@ class LiveKey(WholeKey):
         """Read a stream's IDs and groups from the server, or return None for any other type.
 
         It notes the last ID, so that `batches` and `entries` end there.
+        Raise TooManyConsumers if listing a group's consumers would stall the server.
         """
         if self.type != "stream":
             return None
-        state, _ = run_reads(self._keyspace, read_state(self._keyspace, self.key))
+        reads = read_state(self._keyspace, self.key, allow_stall=self.reader.values.budget.allow_stall)
+        state, _ = run_reads(self._keyspace, reads)
         self._last_id = state["last_id"]
         return state
 

@@ -193,6 +193,13 @@ class KeyspaceSink:
         yield from (Finding("conflict", "critical", show(key), message) for key in keys)
         yield Tally(conflicts=len(keys))
 
+    def stalls(self, held: LiveKey) -> list[Finding]:
+        """Return a critical finding if replacing or removing the target's key would stall the server, and else []."""
+        if not (cause := self.reader.stall_of_unlink(held)):
+            return []
+        message = f"not {self.options.done}: the old value stays, since {cause}; add --allow-stall"
+        return [Finding("would-stall", "critical", show(held.key), message)]
+
     def carry_out(self, planned: Planned) -> Iterator[Event]:
         """Run the planned writes at once, and yield their events and the findings for conflicts.
 
@@ -336,7 +343,7 @@ class KeyspaceSink:
         """Compare a key with the target's. Yield a count if they are equal, else a write, a Conflict or a finding.
 
         It is a Conflict if --replace does not cover the target's key, and `claims` do not show it as remedis's own.
-        It is a critical finding if an element is too large to compare.
+        It is a critical finding if an element is too large to compare, or if freeing the target's key is a stall.
         """
         key = source.key
         try:
@@ -348,6 +355,9 @@ class KeyspaceSink:
                 if not claimed or (not claims.follows and (yield from self.own_digest(held, claims)) is None):
                     yield Conflict([key])
                     return
+            if held and (stalls := self.stalls(held)):
+                yield from stalls
+                return
         except ElementTooLarge as error:
             yield Finding(error.code, "critical", show(key), f"not {self.options.done}: {error.cause}")
             return

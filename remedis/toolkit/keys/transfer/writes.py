@@ -9,14 +9,12 @@ from remedis.core.errors import CommandError
 from remedis.core.key_page import KeyPage
 from remedis.core.results import Finding, Severity
 from remedis.core.text import show
-from remedis.core.units import format_size
 from remedis.framework.context import ApplyContext
 from remedis.framework.events import Changes, Effect, Event, Progress, Tally
 from remedis.keyspace.keyspace import Keyspace
 from remedis.keyspace.transaction import Transaction
 from remedis.server.protocol import Command
 from remedis.toolkit.keys.reading.byte_budget import ElementTooLarge
-from remedis.toolkit.keys.removal.remover import LARGEST_GENTLE_FREE
 from remedis.toolkit.keys.transfer.builder import Draft, NotLoadable
 from remedis.toolkit.keys.transfer.differences import differing
 from remedis.toolkit.keys.transfer.reader import LiveKey
@@ -344,10 +342,12 @@ class KeyWrite(Write):
             return list(self.sink.conflicts(self.keys, is_removal=not draft))
         if held and self._is_foreign and options.archive and held.is_opaque:
             return [self._left(self._key, "cannot-archive", f"the {held.type} in its place cannot be archived")]
-        if held and held.type == "string" and not options.allow_stall and held.length() > LARGEST_GENTLE_FREE:
-            cause = f"freeing the {format_size(held.length())} in its place stalls the server; add --allow-stall"
-            return [self._left(self._key, "would-stall", cause)]
-        return []
+        try:
+            return [*self.sink.stalls(held)] if held else []
+        except CommandError as refusal:
+            if not is_key_change(refusal):
+                raise
+            return []  # the WATCH has seen that change
 
     def _writes(self, keyspace: Keyspace, draft: Draft | None) -> list[Command]:
         """Return the commands that put the draft in the key's place with its TTL, or that only unlink the key."""

@@ -1,0 +1,137 @@
+"""Keys that even UNLINK frees on the command thread."""
+
+import pytest
+
+from remedis.sandbox.incidents import fill
+from tests.support.cleanup import run
+from tests.support.exact import compare, copy
+from tests.support.proxy import Proxy
+from tests.support.servers import calls, client
+
+PENDING = 101_000
+CONSUMERS = 10_001
+HUGE = bytes(2**20)
+REPLACE = ("--key", "k", "--replace", "--yes")
+
+
+@pytest.fixture
+def target(sandbox):
+    return sandbox.server()
+
+
+def load_dead_group(db, *, beside, entries=1000):
+    """Make the stream `k`, whose group `m` has acknowledged nothing, with a healthy group of the name `beside`."""
+    db.xgroup_create("k", "m", 0, mkstream=True)
+    db.eval("for i = 1, ARGV[1] do redis.call('XADD', 'k', '*', 'f', 'v') end", 0, PENDING)
+    db.eval("redis.call('XREADGROUP', 'GROUP', 'm', 'w', 'STREAMS', 'k', '>')", 0)
+    db.xtrim("k", maxlen=entries, approximate=False)
+    db.xgroup_create("k", beside, "$")
+
+
+def load_consumers(db, *, pending=0):
+    db.xgroup_create("k", "g", 0, mkstream=True)
+    db.eval("for i = 1, 1000 do redis.call('XADD', 'k', '*', 'f', 'v') end", 0)
+    db.eval("for i = 1, ARGV[1] do redis.call('XGROUP', 'CREATECONSUMER', 'k', 'g', 'w' .. i) end", 0, CONSUMERS)
+    if pending:
+        db.xreadgroup("g", "w1", {"k": ">"}, count=pending)
+
+
+def load_few_huge(db, kind):
+    for number in range(34):
+        value = b"%d" % number + HUGE
+        words = {"hash": ("HSET", "k", number), "set": ("SADD", "k"), "zset": ("ZADD", "k", 0), "list": ("RPUSH", "k")}
+        db.execute_command(*words.get(kind, ("XADD", "k", "*", "f")), value)
+
+
+def freed_lazily(db):
+    memory = db.info("memory")
+    return memory["lazyfreed_objects"] + memory["lazyfree_pending_objects"]
+
+
+@pytest.mark.parametrize("how", ["auto", "chunks", "archive"])
+def test_a_dead_group_that_the_server_overlooks_keeps_its_stream_whole(server, db, tmp_path, how):
+    load_dead_group(db, beside="a")
+    flags = ("--key", "k", *(("--archive", tmp_path / "a.ndjson") if how == "archive" else ("--method", how)))
+    refused = run("delete", server, *flags)
+    assert refused.code == 1
+    assert "101,000 pending entries" in refused.findings["would-stall"]["message"]
+    assert db.xlen("k") == 1000
+
+
+@pytest.mark.parametrize(("beside", "entries"), [("z", 1000), ("a", PENDING)], ids=["first group", "many nodes"])
+def test_a_dead_group_that_goes_in_the_background_needs_no_flag(server, db, beside, entries):
+    load_dead_group(db, beside=beside, entries=entries)
+    assert run("delete", server, "--key", "k").code == 0
+    assert freed_lazily(db) == 1
+
+
+def test_many_consumers_are_sized_once_and_keep_their_stream(server, db):
+    load_consumers(db)
+    with Proxy(server) as proxy:
+        sized = proxy.before("SAMPLES", lambda: None, at=range(1, 100))
+        refused = run("delete", proxy, "--key", "k")
+    assert sized.fired == 1
+    assert "10,001 consumers" in refused.findings["would-stall"]["message"]
+    assert run("delete", server, "--key", "k", "--allow-stall").code == 0
+    assert db.dbsize() == 0
+
+
+@pytest.mark.parametrize("task", ["delete", "copy", "compare"])
+def test_many_consumers_are_listed_only_with_the_flag(server, db, target, tmp_path, task):
+    load_consumers(db, pending=100)
+    if task == "compare":
+        load_consumers(client(target))
+    start = {
+        "delete": lambda *flags: run("delete", server, "--archive", tmp_path / "a.ndjson", *flags),
+        "copy": lambda *flags: copy(server, target, *flags),
+        "compare": lambda *flags: compare(server, target, *flags),
+    }[task]
+    refused = start("--key", "k")
+    assert "listing the 10,001 consumers" in refused.findings["would-stall"]["message"]
+    assert "xinfo|consumers" not in calls(server)
+    assert db.xlen("k") == 1000
+    assert "would-stall" not in start("--key", "k", "--allow-stall").findings
+
+
+@pytest.mark.parametrize("old", ["hash", "list", "dead group"])
+def test_replacing_a_key_that_is_freed_in_one_piece_needs_the_flag(server, db, target, old):
+    db.set("k", "new")
+    if old == "dead group":
+        load_dead_group(client(target), beside="a")
+    else:
+        load_few_huge(client(target), old)
+    assert "would-stall" in copy(server, target, *REPLACE, "--check").findings
+    assert copy(server, target, *REPLACE).code == 1
+    assert "unlink" not in calls(target)
+    assert copy(server, target, *REPLACE, "--allow-stall").code == 0
+    assert client(target).get("k") == b"new"
+
+
+def test_replacing_a_long_list_needs_no_flag(server, db, target):
+    db.set("k", "new")
+    fill(target, ("RPUSH", b"k"), 5000, lambda _: (bytes(8000),))
+    assert copy(server, target, *REPLACE).code == 0
+
+
+@pytest.mark.parametrize("kind", ["hash", "set", "zset", "list", "stream"])
+def test_a_big_draft_that_is_given_up_is_freed_in_the_background(server, db, target, kind):
+    load_few_huge(db, kind)
+    theirs = client(target)
+    with Proxy(target) as proxy:
+        proxy.before("k:remedis-draft", lambda: theirs.set("k", "theirs"))
+        assert "conflict" in copy(server, proxy, "--key", "k").findings
+    assert theirs.keys() == [b"k"]
+    assert freed_lazily(theirs) == 1
+
+
+@pytest.mark.parametrize("archived", [False, True], ids=["plain", "archived"])
+def test_a_set_that_is_scanned_in_one_piece_still_goes_in_batches(sandbox, tmp_path, archived):
+    server = sandbox.server("set-max-intset-entries 100000")
+    fill(server, ("SADD", b"k"), 6000, lambda number: (number,))
+    flags = ("--key", "k", "--drop-matching", "*[1-9]", *["--archive", tmp_path / "a.ndjson"] * archived)
+    assert run("trim", server, *flags, "--check").result["counts"]["elements"] == 5400
+    server.call("CONFIG", "RESETSTAT")
+    assert run("trim", server, *flags).result["counts"]["elements"] == 5400
+    assert client(server).scard("k") == 600
+    assert calls(server)["srem"] > 5
+    assert calls(server)["sscan"] == 1
