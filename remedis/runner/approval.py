@@ -24,6 +24,7 @@ class Approval:
     approved: Plan | None = None
     origins: Sequence[Origin] | None = None
     once: str | None = None  # see `Subtask.once`
+    saved: Plan | None = None  # that `apply` carries out; after a prompt, `approved` is the plan that was shown
     totals: Mapping[str, int] | None = None  # of each bound, where the run has counted them itself
     bounds: dict[PlanSection, Mapping[int, Bound]] = field(default_factory=dict)  # of each planned section
     found: set[str] = field(default_factory=set)  # the hosts of the origins that a job has met
@@ -67,9 +68,9 @@ class Approval:
     def missed(self, subtask: Subtask) -> list[str]:
         """Return the names of the hosts that the subtask was to work on, but for which no job has run.
 
-        They come from its approved plan, or else from the run that it undoes.
+        They come from its saved plan, or else from the run that it undoes.
         """
-        if subtask.plan and subtask.plan is self.approved:
+        if subtask.plan:
             return sorted({section.host for section in subtask.plan.sections if section.counts and not section.used})
         return sorted({origin.host for origin in subtask.origins or ()} - self.found)
 
@@ -77,12 +78,14 @@ class Approval:
         """Set `context.approved` to the job's section of the approved plan, and `context.planned` to a new section.
 
         Each is set only if the run has such a plan, and neither for a report. Rules with more items than their bound
-        go into `context.job.over_limit`. Raise Failure if the approved plan has no valid section for the job.
+        go into `context.job.over_limit`. Raise Failure if the approved or saved plan has no valid section for it.
         """
         if not (self.planned or self.approved) or operation.behaviour.impact is Impact.REPORTS:
             return
         identity = context.identity()
         bounds = operation.bounds(context.host)
+        if self.saved and self.saved is not self.approved:
+            _approved_section(self.saved, operation, identity, context)  # which marks it as used, for `missed`
         if self.approved:
             context.approved = approved = _approved_section(self.approved, operation, identity, context)
             totals = {

@@ -1,6 +1,6 @@
 """Takes tasks through a fleet."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from hashlib import sha256
@@ -54,6 +54,7 @@ class Engine:
         # For the last task: the selected host through which each host with a result was found.
         self.origins: dict[str, str] = {}
         self.primaries_used: dict[str, set[str]] = {}  # by the host that did their keyspace's work
+        self.goals_left: set[int] = set()  # the records of the goals that tasks have kept, for want of success
         self.control.limit(self.settings.max_runtime)
 
     def __enter__(self) -> Self:
@@ -151,6 +152,14 @@ class Engine:
         gone = set(map(id, results))
         self.report.results[self._recorded :] = [r for r in self.report.results[self._recorded :] if id(r) not in gone]
 
+    def drop_goals(self, record_ids: Collection[int], results: Sequence[Result]) -> None:
+        """Remove these stored goals if all the results are a success. Otherwise add them to `goals_left`."""
+        if any(result.failed or result.unfinished for result in results):
+            self.goals_left.update(record_ids)
+            return
+        for record_id in record_ids:
+            Records(self.state).remove_by_id(record_id)
+
     @contextmanager
     def observed_by(self, observer: SomeObserver) -> Iterator[SomeObserver]:
         """Send what happens in the block to another observer."""
@@ -224,9 +233,7 @@ class Engine:
             self.report.results += results
             self.report.has_work |= run.has_work
             self.primaries_used |= run.primaries_used
-            if not any(result.failed or result.unfinished for result in results):
-                for record_id in run.goal_records:
-                    Records(self.state).remove_by_id(record_id)
+            self.drop_goals(run.goal_records, results)
             self.observer.hosts_done(results)
             self._conclude(first, run, results)
             self._close_files(first, run)
@@ -274,6 +281,7 @@ class Engine:
                 continue
             start = len(self.report.results)
             approval = Approval(outer.planned, outer.approved or subtask.plan, subtask.origins, subtask.once)
+            approval.saved = subtask.plan
             named = {name for origin in subtask.origins or () for name in origin.selected}
             chosen = [host for host in hosts if host.name in named] or hosts
             self._run(dict.fromkeys(chosen, subtask.operation), subtask.title, approval)

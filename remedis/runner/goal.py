@@ -35,6 +35,7 @@ class GoalKeeper:
         context = self._context
         if context.approved and context.approved.section.goal is not None:
             context.job.goal = context.approved.section.goal
+            self._unfinished()  # whose record must go, even if no step is left
         elif self._has_goal:
             earlier = self._unfinished() if of_earlier_batch is None else of_earlier_batch
             # As a saved plan would give it back, so that every route has the very same value.
@@ -59,12 +60,13 @@ class GoalKeeper:
     def _unfinished(self) -> Any:
         """Return the goal that an unfinished run of the same command has stored, if there is one.
 
-        Its record is then removed if this run succeeds, even with nothing left to do.
+        Its record is then removed if this run succeeds, even with nothing left to do. So that counts as work.
         """
         context = self._context
         for record in context.records.starting_with(context.owner, self._name):
             is_recent = time.time() - record.written < _KEPT_FOR
             if record.name == self._name and is_recent and record.value["command"] == self._command():
+                context.run.has_work = True  # only a real run verifies the goal, and removes its record
                 if not context.run.check:
                     context.run.goal_records.append(record.id)
                 return record.value["goal"]
