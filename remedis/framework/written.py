@@ -7,6 +7,9 @@ from remedis.core.errors import UsageError
 from remedis.core.options import BadOption, Options, flag
 from remedis.framework.operation import Operation
 
+# An empty list for one of these is the same as leaving it out, and so widens what a task takes.
+FILTERS = ("match", "type", "key", "rdb", "name", "addr", "id")
+
 
 def step_operation(
     model: type[Operation[Any]],
@@ -23,7 +26,7 @@ def step_operation(
     for name, value in given.items():
         if value is None:  # read as "not given", it would drop a filter
             raise UsageError(f"{place_of(name)}: {name} has no value")
-        if name in ("match", "type", "key", "rdb") and value == []:  # the same as leaving it out
+        if name in FILTERS and value == []:
             raise UsageError(f"{place_of(name)}: {name} is an empty list; is a variable empty?")
     if "{{" in str(written.get("match")) and "match" in given:
         patterns = given["match"] if isinstance(given["match"], list) else [given["match"]]

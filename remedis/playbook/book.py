@@ -101,9 +101,9 @@ class Book:
         listed = play.source.get("vars_files") or []
         place = play.source.place("vars_files")
         found: dict[str, Definition] = {}
-        for entry in listed if isinstance(listed, list) else [listed]:
+        for entry in _as_list(listed):
             names = variables.extended(found | self.extra).render(entry, place, "vars_files")
-            paths = list(_candidates(play.folder, names if isinstance(names, list) else [names]))
+            paths = list(_candidates(play.folder, _as_list(names)))
             if not (path := next((path for path in paths if path.is_file()), None)):
                 raise UsageError(f"{place}: there is no file {paths[0] if paths else 'in this list'}")
             found |= self._read_vars(path)
@@ -113,16 +113,27 @@ class Book:
         """Return the variables in a file, which is read only once.
 
         Warn of those that work only in the inventory, such as redis_port.
-        Raise UsageError if the file sets redis_protect and the inventory does not, since it would protect nothing.
+        Raise UsageError if the file has a pattern in redis_protect that the inventory lacks: it would protect nothing.
         """
         if path not in self.vars_files:
             self.vars_files[path] = read_variables(path, self.fleet.vault)
-            for name, (_, place) in self.vars_files[path].items():
-                if name == "redis_protect" and not any(name in host.variables for host in self.fleet.usable):
+            for name, (value, place) in self.vars_files[path].items():
+                if name == "redis_protect" and not self._inventory_protects(value):
                     raise UsageError(f"{place}: redis_protect protects keys only in the inventory; move it there")
                 if INVENTORY_ONLY.fullmatch(name):  # such a file often serves Ansible's roles too
                     self.fleet.warnings.append(f"{place}: remedis connects by the inventory's {name}, not by this one")
         return self.vars_files[path]
+
+    def _inventory_protects(self, written: object) -> bool:
+        """Return whether each pattern in this value of redis_protect is also in that of some host of the inventory."""
+        listed = (host.variables.defined.get("redis_protect") for host in self.fleet.usable)
+        known = [pattern for definition in listed if definition for pattern in _as_list(definition.value)]
+        return all(pattern in known for pattern in _as_list(written or []))
+
+
+def _as_list(value: object) -> list[Any]:
+    """Return a list as it is, and any other value as a list of one."""
+    return value if isinstance(value, list) else [value]
 
 
 def _candidates(folder: Path, names: Sequence[object]) -> Iterator[Path]:

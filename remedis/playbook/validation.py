@@ -139,6 +139,7 @@ class _Validator:
             is_shared = "run_once" in step.inherited.switches
             for _, turn, call in self._turns(play, step, host, arguments):
                 _check_keywords(step, turn, call)
+                _require_inventorys_policy(step, host, turn)
                 if step.is_local:
                     self._check_local_step(
                         step, host, turn, is_certain=is_certain and not call.undecided and not is_shared
@@ -197,6 +198,15 @@ def _check_keywords(step: PlaybookStep, variables: Variables, call: Call) -> Non
     for keyword in {"retries", "delay"} & step.source.keys():
         with suppress(ValueNotKnown):
             number_of(step.source, keyword, variables, 0)
+
+
+def _require_inventorys_policy(step: PlaybookStep, host: Host, variables: Variables) -> None:
+    """Raise UsageError if `prune` would enforce the inventory's redis_retention, though the playbook sets another."""
+    if step.task == "prune" and not step.options:
+        seen, used = (each.defined.get("redis_retention") for each in (variables, host.variables))
+        if seen and seen.value != (used and used.value):
+            cure = 'to use another, give it rules: "{{ redis_retention }}"'
+            raise UsageError(f"{step.source.place()}: prune reads only the inventory's redis_retention; {cure}")
 
 
 def _require_used_variables(book: Book) -> None:
