@@ -272,11 +272,12 @@ class JobPlanner:
     def _duplicate(self, identity: str, host: Host, what: str) -> Result | None:
         """Return a skipped result if another host has the same job already. Otherwise claim the job, and return None.
 
-        `identity` is the id of a 'server' or a 'keyspace', as `what` says. A job with other options is not the same.
+        `identity` is the id of a 'server' or a 'keyspace', as `what` says. Other options or databases are another job.
         The result is failed if the inventory lists one server twice, and asks for different values.
         """
         operation = self._assigned[host]
-        if (first := self._served.setdefault((identity, repr(dict(operation))), host.name)) == host.name:
+        work = repr([dict(operation), operation.database(host)])
+        if (first := self._served.setdefault((identity, work), host.name)) == host.name:
             return None
         other = self.selected[first]
         if what == "server" and host.listed and other.listed and operation.work_for(host) != operation.work_for(other):
