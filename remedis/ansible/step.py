@@ -132,14 +132,14 @@ class _Turn(OneTask):
 
         The run's id, any failure and the results for other hosts are kept in the shared `Round` for later turns.
         Nothing runs if an earlier host's run has left a result for this one.
-        The host is skipped if an earlier one has failed, and the task is one that stops at a failure.
+        The host fails unstarted if an earlier one has failed, and the task is one that stops at a failure.
         """
         step, answers = self._step, self._round.answers
         if waiting := answers.get(self._answer_key(step.host)):
             return {name: value for name, value in waiting.items() if name != "diff"}  # which has been shown
         if self._round.failed_host and step.operation.order is Order.UNTIL_A_FAILURE:
             message = f"not started, since {self._round.failed_host} failed"
-            return Outcome([Result(self.name, step.host, "skipped", message)]).as_registered()
+            return Outcome([Result(self.name, step.host, "failed", message)]).as_registered()
         self._round.rollout.begin_batch()
         settings = step.settings.model_copy(update={"limit": step.settings.limit or ",".join(self._hosts())})
         report = self.perform(Request(settings, ReportSender()))

@@ -128,7 +128,7 @@ class Report:
         counted = [result for result in self.results if not (result.ignored or result.rescued)]
         if any(result.failed for result in counted):
             return 1
-        if any(result.unfinished for result in counted):
+        if any(result.unfinished for result in self.results):
             return 4
         critical = any(finding.severity == "critical" for result in counted for finding in result.findings)
         return 3 if critical else 0

@@ -21,10 +21,15 @@ class Outcome:
         """Whether any of its results has failed."""
         return any(result.failed for result in self.results)
 
+    @property
+    def skipped(self) -> bool:
+        """Whether all of its results were skipped."""
+        return all(result.status == "skipped" for result in self.results)
+
     def as_registered(self) -> dict[str, Any]:
         """Return the value for `register`: the worst result as --json has it, with Ansible's usual fields.
 
-        `findings`, `changed` and the counts of keys, elements and bytes cover all the results.
+        `findings`, `changed`, `unfinished` and the counts of keys, elements and bytes cover all the results.
         """
         worst = worst_of(self.results)
         # These are always there, so that a bound needs no default.
@@ -39,6 +44,7 @@ class Outcome:
                 "counts": worst.counts | totals,
                 "msg": worst.message,
                 "changed": any(result.status == "changed" for result in self.results),
+                "unfinished": any(result.unfinished for result in self.results),
                 "failed": worst.failed,
                 "skipped": worst.status == "skipped",
             }
@@ -48,11 +54,12 @@ class Outcome:
         """Mark the results as failed, with `why` before their messages, or clear their failure if `failed` is false.
 
         An unreachable host stays unreachable, and unfinished work stays unfinished.
+        A failure that an earlier batch of hosts has ignored or rescued stays too.
         """
         for result in self.results:
             if failed and not result.failed:
                 result.status, result.message = "failed", f"{why}: {result.message}"
-            elif not failed and result.status == "failed":
+            elif not failed and result.status == "failed" and not (result.ignored or result.rescued):
                 result.status = "changed" if result.changes else "ok"
                 result.message = f"failed, but failed_when is false: {result.message}"
 

@@ -179,13 +179,19 @@ class StepRunner:
 
         `due` maps each host to its item. An attempt is shown only after its conditions are tested.
         An attempt that is retried stays in the report as "changed" if it changed something, and is dropped otherwise.
+        Once a retry has succeeded, the goals that earlier attempts have stored are removed.
         """
         engine = self._engine
         outcomes: dict[Host, Outcome] = {}
+        engine.goals_left.clear()
         for attempt in count(1):
             with engine.observed_by(HeldBack(engine.observer)) as held:
                 outcomes |= self._run_item(due)
-            verdicts = {host: self._apply_conditions(host, item, outcomes[host], attempt) for host, item in due.items()}
+            ran = {host: item for host, item in due.items() if not outcomes[host].skipped}
+            for host in ran:
+                outcomes[host].more["attempts"] = attempt
+            self._apply_failed_when(ran, outcomes)
+            verdicts = {host: self._retry_delay(host, item, outcomes[host], attempt) for host, item in ran.items()}
             due = {host: due[host] for host, delay in verdicts.items() if delay is not None}
             superseded = [result for host in due for result in outcomes[host].results]
             cause = next((f" ({result.message})" for result in superseded if result.failed), "")
@@ -199,6 +205,9 @@ class StepRunner:
                     result.message = f"a failed attempt: {result.message}" if result.failed else result.message
                     result.status = "changed"
             if not due:
+                # A failed attempt has kept the goals of all its hosts. failed_when could hide one that is not met.
+                if attempt > 1 and "failed_when" not in self._step.source:
+                    engine.drop_goals(engine.goals_left, [r for outcome in outcomes.values() for r in outcome.results])
                 break
             engine.observer.note(
                 f"{self._step.name}: not there yet on {', '.join(host.name for host in due)}{cause}; trying again"
@@ -209,29 +218,38 @@ class StepRunner:
                 break
         return outcomes
 
-    def _apply_conditions(self, host: Host, item: Any, outcome: Outcome, attempt: int) -> float | None:
-        """Test failed_when and until on an attempt. Return the seconds to wait before a retry, or None for no retry.
+    def _apply_failed_when(self, ran: Mapping[Host, Any], outcomes: Mapping[Host, Outcome]) -> None:
+        """Set or clear the failure of each host's outcome, as failed_when says. `ran` maps a host to its loop item.
 
-        failed_when sets or clears the outcome's failure. The outcome also fails when the retries are used up.
-        The number of the attempt is added to the outcome. A check does not retry once any step would change something.
+        The members of a keyspace share a result. So all are tested before any is changed, and a failure wins.
+        """
+        if "failed_when" not in self._step.source:
+            return
+        causes = {}
+        for host, item in ran.items():
+            try:
+                causes[host] = "failed_when is true" if self._holds("failed_when", host, item, outcomes[host]) else ""
+            except UsageError as error:
+                causes[host] = str(error)
+        for host in sorted(causes, key=causes.__getitem__):
+            outcomes[host].overrule(failed=bool(causes[host]), why=causes[host])
+
+    def _holds(self, keyword: str, host: Host, item: Any, outcome: Outcome) -> bool | None:
+        """Return whether the conditions under `keyword` hold with this outcome registered, or None if not known yet."""
+        result = {self._step.register: outcome.as_registered()} if self._step.register else {}
+        variables = self._variables(host, item).extended(facts=result)
+        return holds(conditions_of(self._step.source, keyword), variables, keyword)
+
+    def _retry_delay(self, host: Host, item: Any, outcome: Outcome, attempt: int) -> float | None:
+        """Test `until` on an attempt. Return the seconds to wait before a retry, or None for no retry.
+
+        The outcome fails when the retries are used up. A check does not retry once any step would change something.
         """
         source = self._step.source
-        if all(result.status == "skipped" for result in outcome.results):
+        if not self._step.repeats:
             return None
-        outcome.more["attempts"] = attempt
-
-        def verdict(keyword: str) -> bool | None:
-            """Return whether the conditions under `keyword` hold, with this attempt's result registered.
-
-            Return None if that is not known yet.
-            """
-            result = {self._step.register: outcome.as_registered()} if self._step.register else {}
-            return holds(conditions_of(source, keyword), self._variables(host, item).extended(facts=result), keyword)
-
         try:
-            if "failed_when" in source:
-                outcome.overrule(failed=bool(verdict("failed_when")), why="failed_when is true")
-            if not self._step.repeats or (verdict("until") if "until" in source else not outcome.failed):
+            if self._holds("until", host, item, outcome) if "until" in source else not outcome.failed:
                 return None
             if self._engine.report.check and self._would_change():  # what it waits for cannot happen in a check
                 return None

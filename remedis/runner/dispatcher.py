@@ -184,8 +184,11 @@ class Dispatcher:
 
 
 def _not_started(job: JobSpec, failed: str) -> Result:
-    """Return the result of a job that is skipped because the host named `failed` has failed."""
-    return Result(job.operation.task(), job.host.name, "skipped", f"not started, since {failed} failed")
+    """Return the result of a job that is skipped because the host named `failed` has failed.
+
+    It refers to that failure, so that a playbook does not go on with this host as if its job were done.
+    """
+    return Result(job.operation.task(), job.host.name, "skipped", f"not started, since {failed} failed", same_as=failed)
 
 
 def in_rolling_order(planner: JobPlanner) -> dict[str, JobSpec | Result]:

@@ -11,6 +11,7 @@ from remedis.framework import registry
 from remedis.sandbox.servers import wait_until
 from tests.support.ansible import ansible
 from tests.support.cli import ROOT, remedis
+from tests.support.fleets import Supervisor
 from tests.support.servers import client
 
 pytestmark = pytest.mark.any_server
@@ -191,3 +192,22 @@ def test_several_sources_replace_keys_only_under_a_limit(playbook, sandbox):
     ]
     playbook(sandbox.inventory(sources=[first, second], targets=[target]), [{"hosts": "sources", "tasks": tasks}])
     assert client(target).dbsize() == 2
+
+
+def test_a_retry_takes_the_host_that_was_not_started(playbook, sandbox, tmp_path):
+    first, _ = servers = [sandbox.server("appendonly yes", name=name) for name in "ab"]
+    with Supervisor(servers) as supervisor:
+        flag, usual = tmp_path / "tried", first.variables["redis_restart_command"]
+        first.variables["redis_restart_command"] = f"if [ -e {flag} ]; then {usual}; else touch {flag}; false; fi"
+        tasks = [step("restart", {}, retries=1, delay=0)]
+        playbook(sandbox.inventory(True, cache=servers), [{"serial": 1, "tasks": tasks}])
+    assert supervisor.restarts == ["a", "b"]
+
+
+def test_a_step_is_unfinished_if_any_of_its_hosts_is(playbook, sandbox):
+    first, second = servers = [sandbox.server() for _ in range(2)]
+    client(first).zadd("top", {1: 1, 2: 2})
+    client(second).zadd("top", {number: number for number in range(50_000)})
+    options = {"key": "top", "keep_highest": 1, "limit": "cache", "duty": 1, "budget": "0.01ms", "max_runtime": "2s"}
+    tasks = [step("trim", options, register="trimmed"), holds("trimmed.unfinished")]
+    playbook(sandbox.inventory(cache=servers), [{"hosts": second.name, "tasks": tasks}])
