@@ -85,7 +85,8 @@ class TaskAction(ActionBase):  # type: ignore[misc]
         Ansible's uuid is not, since each batch loads an include anew.
         """
         places = [entry.get_path() for entry in self._lineage()]  # without lines, in a file of JSON
-        return repr([self._task.get_play()._uuid, places, self.task, self._written])
+        condition = self._task.get_ds().get("when")
+        return repr([self._task.get_play()._uuid, places, self.task, self._written, condition])
 
     def _lineage(self) -> Iterator[Any]:
         """Yield the step, then the blocks and includes around it."""
