@@ -1,1 +1,1 @@
-"""Archive files: what trim and delete save, and restore reads. The format is in docs/formats.md."""
+"""Archive files: what trim and delete save, and restore reads. The format is in docs/archive-format.md."""

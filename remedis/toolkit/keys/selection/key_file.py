@@ -148,7 +148,8 @@ class KeyFile:
                     f"it ends with {_LINE_ENDS[end]}, and line {first} with {_LINE_ENDS[first_end]}, so a carriage "
                     'return may be part of a name. End all lines alike, and write such a name as "a\\rb"',
                 )
-            self._checksum.update(line.encode(errors="surrogateescape"))
+            # Saved plans and cursors hold this checksum, and it takes every line end as LF.
+            self._checksum.update((text + "\n" if end else text).encode(errors="surrogateescape"))
             yield text
 
     def _csv_rows(self, lines: Iterator[tuple[int, str]], header: list[str], delimiter: str) -> Iterator[Row]:
