@@ -9,7 +9,7 @@ from tests.support.proxy import Proxy
 from tests.support.servers import calls, client
 
 PENDING = 101_000
-CONSUMERS = 10_001
+CONSUMERS = 15_000  # enough for 1 MB on every server
 HUGE = bytes(2**20)
 REPLACE = ("--key", "k", "--replace", "--yes")
 
@@ -71,7 +71,7 @@ def test_many_consumers_are_sized_once_and_keep_their_stream(server, db):
         sized = proxy.before("SAMPLES", lambda: None, at=range(1, 100))
         refused = run("delete", proxy, "--key", "k")
     assert sized.fired == 1
-    assert "10,001 consumers" in refused.findings["would-stall"]["message"]
+    assert "15,000 consumers" in refused.findings["would-stall"]["message"]
     assert run("delete", server, "--key", "k", "--allow-stall").code == 0
     assert db.dbsize() == 0
 
@@ -87,7 +87,7 @@ def test_many_consumers_are_listed_only_with_the_flag(server, db, target, tmp_pa
         "compare": lambda *flags: compare(server, target, *flags),
     }[task]
     refused = start("--key", "k")
-    assert "listing the 10,001 consumers" in refused.findings["would-stall"]["message"]
+    assert "listing the 15,000 consumers" in refused.findings["would-stall"]["message"]
     assert "xinfo|consumers" not in calls(server)
     assert db.xlen("k") == 1000
     assert "would-stall" not in start("--key", "k", "--allow-stall").findings
@@ -100,7 +100,8 @@ def test_replacing_a_key_that_is_freed_in_one_piece_needs_the_flag(server, db, t
         load_dead_group(client(target), beside="a")
     else:
         load_few_huge(client(target), old)
-    assert "would-stall" in copy(server, target, *REPLACE, "--check").findings
+    if server.client.keeps_idle_times:  # else a check reads no key
+        assert "would-stall" in copy(server, target, *REPLACE, "--check").findings
     assert copy(server, target, *REPLACE).code == 1
     assert "unlink" not in calls(target)
     assert copy(server, target, *REPLACE, "--allow-stall").code == 0
@@ -129,7 +130,8 @@ def test_a_set_that_is_scanned_in_one_piece_still_goes_in_batches(sandbox, tmp_p
     server = sandbox.server("set-max-intset-entries 100000")
     fill(server, ("SADD", b"k"), 6000, lambda number: (number,))
     flags = ("--key", "k", "--drop-matching", "*[1-9]", *["--archive", tmp_path / "a.ndjson"] * archived)
-    assert run("trim", server, *flags, "--check").result["counts"]["elements"] == 5400
+    if server.client.keeps_idle_times:  # else a check reads no key
+        assert run("trim", server, *flags, "--check").result["counts"]["elements"] == 5400
     server.call("CONFIG", "RESETSTAT")
     assert run("trim", server, *flags).result["counts"]["elements"] == 5400
     assert client(server).scard("k") == 600
