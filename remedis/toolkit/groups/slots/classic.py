@@ -63,7 +63,7 @@ class ClassicMover:
     ) -> None:
         """Prepare a move. `require_gentle(server, key, size)` must raise if a key is too big to MIGRATE.
 
-        `allow_stall` raises MIGRATE's timeout from 2 s to a minute.
+        `allow_stall` raises MIGRATE's timeout for a big key from 2 s to a minute.
         `prefer` says which copy to keep of a key that both nodes have.
         """
         self._source = source
@@ -168,26 +168,26 @@ class ClassicMover:
         """
         server, sizes = self._server, self._sizes
         most_bytes = spool.batch_bytes if spool else MAX_BATCH_BYTES
-        for batch in self._batches.split(
-            list(sizes), sizes.__getitem__, max_bytes=most_bytes, bytes_per_element=_BYTES_PER_KEY
-        ):
-            by_slot = {slot: list(keys) for slot, keys in groupby(batch, self._slots.__getitem__)}
-            commands: list[Command] = []
-            for slot, keys in by_slot.items():
-                # What is left is read in the same batch, before a client can change it.
-                commands += [self._migrate(keys), ("CLUSTER", "GETKEYSINSLOT", slot, 2 * len(keys))]
-            # The values are read again as they leave, so that the spool has what clients wrote in between.
-            saved = [key for key in batch if spool.keys.get((server.db, key)) != NOT_SAVED] if spool else []
-            reads = Spool.reads(saved)
-            sent.update(batch)
-            replies = server.pipeline(reads + commands, allow=("IOERR", "ERR", *REDIRECTS))
-            if spool:
-                spool.note(server, saved, replies[: len(reads)])
-            outcomes = replies[len(reads) :]
-            for keys, outcome, left in zip(by_slot.values(), outcomes[::2], outcomes[1::2], strict=True):
+        # One MIGRATE a request. If the target hangs, each one in a pipeline would hold the source for its own timeout.
+        for slot, keys in groupby(sizes, self._slots.__getitem__):
+            for batch in self._batches.split(
+                list(keys), sizes.__getitem__, max_bytes=most_bytes, bytes_per_element=_BYTES_PER_KEY
+            ):
+                # The values are read again as they leave, so that the spool has what clients wrote in between.
+                saved = [key for key in batch if spool.keys.get((server.db, key)) != NOT_SAVED] if spool else []
+                # What is left is read in the same request, before a client can change it.
+                commands = [
+                    *Spool.reads(saved),
+                    self._migrate(batch),
+                    ("CLUSTER", "GETKEYSINSLOT", slot, 2 * len(batch)),
+                ]
+                sent.update(batch)
+                *replies, outcome, left = server.pipeline(commands, allow=("IOERR", "ERR", *REDIRECTS))
+                if spool:
+                    spool.note(server, saved, replies)
                 if isinstance(outcome, ErrorReply):
-                    yield from self._handle_error(outcome, [key for key in keys if key in left])
-            yield progress
+                    yield from self._handle_error(outcome, [key for key in batch if key in left])
+                yield progress
 
     def _migrate(self, keys: Sequence[bytes], *options: Argument) -> Command:
         """Return the MIGRATE command for these keys, with the target's login. Nothing is sent."""
@@ -195,7 +195,8 @@ class ClassicMover:
         if self._target_wants_password and (accepted := self._target.server.link.password):
             password = accepted.encode(errors="surrogateescape")
             options += ("AUTH2", login.username, password) if login.username else ("AUTH", password)
-        timeout = _STALL_TIMEOUT_MS if self._allow_stall else _TIMEOUT_MS
+        may_take_long = self._allow_stall and any(self._sizes[key] >= NOTABLE for key in keys)
+        timeout = _STALL_TIMEOUT_MS if may_take_long else _TIMEOUT_MS
         return ("MIGRATE", *self._address, "", self._server.db, timeout, *options, "KEYS", *keys)
 
     def _handle_error(self, error: ErrorReply, keys: list[bytes]) -> Iterator[Event]:
@@ -205,7 +206,7 @@ class ClassicMover:
         warnings. Of a key that both nodes have, one copy is kept.
         """
         said = str(error)
-        if "without any password configured" in said:  # for each MIGRATE of the batch
+        if "without any password configured" in said:
             self._target_wants_password = False
         elif error.code == "IOERR":
             yield from self._after_timeout(keys)
