@@ -55,6 +55,12 @@ def test_a_second_plan_is_empty(cluster):
     assert plan(once, *cluster[1:]).owners == once
 
 
+def test_a_node_that_swaps_its_only_slot_takes_before_it_gives():
+    owners = list("abbbcc")
+    moves = plan(owners, [1, 8, 2, 7, 3, 1], dict.fromkeys("abc", 1), 0.05).moves(owners)
+    assert list(moves).index(("b", "a")) < list(moves).index(("a", "c"))
+
+
 def test_the_incident_takes_little_movement_and_few_ranges():
     (owners, weights), chance = even(3), random.Random(1)
     loads = [chance.randint(0, 30 if owner == "n0" else 20) for owner in owners]

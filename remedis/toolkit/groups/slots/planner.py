@@ -20,12 +20,23 @@ class SlotPlan:
     balanced: bool
 
     def moves(self, before: Sequence[str]) -> dict[tuple[str, str], list[int]]:
-        """Return the slots to move, by the ids of source and target. `before` has each slot's present owner."""
+        """Return the slots to move, by the ids of source and target. `before` has each slot's present owner.
+
+        A node that swaps all its slots for others takes before it gives, since without a slot it turns into a replica.
+        """
         moves: dict[tuple[str, str], list[int]] = {}
         for slot, pair in enumerate(zip(before, self.owners, strict=True)):
             if pair[0] != pair[1]:
                 moves.setdefault(pair, []).append(slot)
-        return dict(sorted(moves.items(), key=lambda move: move[0][0]))
+        keepers = {owner for owner, planned in zip(before, self.owners, strict=True) if owner == planned}
+        must_wait = set(self.owners) - keepers
+        pending = sorted(moves, key=lambda pair: pair[0])
+        ordered = {}
+        while pending:
+            pending.remove(pair := next((pair for pair in pending if pair[0] not in must_wait), pending[0]))
+            must_wait.discard(pair[1])
+            ordered[pair] = moves[pair]
+        return ordered
 
 
 def shares(owners: Sequence[str], loads: Sequence[float], weights: Mapping[str, float]) -> dict[str, float]:
