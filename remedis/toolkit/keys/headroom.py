@@ -1,7 +1,7 @@
 """Room for new data. A server that evicts makes room by dropping keys that nobody asked to remove."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from remedis.core.errors import Failure
 from remedis.core.results import Finding
@@ -98,13 +98,14 @@ def harm_of_larger_backlog(server: ReadOnlyServer, size: int, before: int) -> st
     )
 
 
-def check_backlog(name: str, server: ReadOnlyServer) -> Iterator[Finding]:
+def check_backlog(name: str, server: ReadOnlyServer, incoming: int = 0) -> Iterator[Finding]:
     """Raise Failure if the replication backlog that a server makes for its first sync would not fit in maxmemory.
 
     Yield a warning instead if the server refuses writes already, or would evict no more than the reserve.
-    `name` is the server's name in the message.
+    `name` is the server's name in the message, and `incoming` the bytes of data that it gets before that sync.
     """
     replication, memory = server.info("replication"), Memory.of(server)
+    memory = replace(memory, used=memory.used + incoming)
     size = int(replication.get("repl_backlog_size", 0))
     if replication.get("repl_backlog_active") != "0" or not memory.limit or size <= memory.free:
         return

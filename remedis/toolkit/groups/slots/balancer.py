@@ -21,13 +21,13 @@ from remedis.toolkit.groups.slots.options import RebalanceOptions
 from remedis.toolkit.groups.slots.outsiders import require_no_owner_outside
 from remedis.toolkit.groups.slots.replicas import AwaitReplicas
 from remedis.toolkit.groups.slots.spool import Spool
-from remedis.toolkit.groups.successor import check_slot_taker
 from remedis.toolkit.groups.survey import look
 from remedis.toolkit.keys.headroom import Memory
 
 _PATIENCE = 5.0  # seconds for gossip, before a disagreement that we found is a refusal
 
 _NOT_A_PRIMARY = "is a replica, so nothing is drained for it. If it has only failed over, drain its primary instead"
+_LEADS_ANOTHER_SHARD = "keeps its slots, since it seems to lead another shard now. To drain that one, run this again"
 
 
 class Balancer:
@@ -139,7 +139,7 @@ class Balancer:
 
         It looks at the journal's slots or, with --repair, at all. Warn of keys on a silent node, of slots that start
         empty, and of deleted keys that may come back. Raise Failure if slots keep opening, if a fix involves a
-        forgotten node or, without --repair, if another tool has left a slot open.
+        forgotten node or an unfit target or, without --repair, if another tool has left a slot open.
         """
         suspects: Collection[int] = range(SLOTS) if self._options.repair else self._record.slots
         if foreign := sorted(self.cluster.open_slots - set(suspects)):
@@ -161,6 +161,7 @@ class Balancer:
                 message = "start empty on their new owner. Copy the files of a forgotten node before you start it"
                 yield Finding("slots-start-empty", "warning", f"slots {spans(abandoned)}", message)
             if stranded := sorted({fix.slot for fix in fixes if fix.has_stranded_keys} - self._record.slots):
+                yield from self._check_holders(fixes, set(stranded))
                 message = "have keys that no client could reach. All are kept, so one that was deleted since comes back"
                 yield Finding("maybe-revived", "warning", f"slots {spans(stranded)}", message)
             if self._context.run.check:
@@ -171,6 +172,15 @@ class Balancer:
             suspects = [fix.slot for fix in fixes]
             self.cluster = look(self._context)
         raise Failure(f"slots {spans(list(suspects))} keep opening; is another tool moving them?")
+
+    def _check_holders(self, fixes: Sequence[repair.Fix], stranded: Collection[int]) -> Iterator[Finding]:
+        """Check each node that is to get one of the slots `stranded`, whose keys it holds, as the target of a move.
+
+        Raise Failure if it cannot serve the slot's clients. While a slot has no owner, the repair goes first.
+        """
+        pairs = {(fix.source, fix.target): None for fix in fixes if fix.source and fix.slot in stranded}
+        for source, target in pairs if all(self.cluster.owners) else ():
+            yield from checks.check_target(self._context, self.cluster, source, target)
 
     def _close_on_replicas(self) -> Actions:
         """Yield a step for each primary that closes the slots which are open on its replicas, but not on itself.
@@ -236,14 +246,13 @@ class Balancer:
         moves = plan.moves(owners)
         for source, target in moves:
             pair = cluster.by_id[source], cluster.by_id[target]
-            checks.require_fit(*pair)
-            yield from check_slot_taker(self._context, *pair)
+            yield from checks.check_target(self._context, cluster, *pair)
             yield from checks.risks(*pair, is_atomic=self._methods.is_atomic(*pair), method=options.method)
         if not (resuming and self._context.run.check):  # a check has not closed the slots of the earlier run
             stranded.require_none_at_stake(self._context, cluster, moves)
         yield from checks.too_few_primaries(cluster, owners, plan.owners)
-        checks.require_memory(cluster, moves, keys, self._contents)
-        yield from checks.resyncs(cluster, [p for p in cluster.primaries if p.own.ranges and p.id not in plan.owners])
+        needs = checks.require_memory(cluster, moves, keys, self._contents)
+        yield from checks.resyncs(cluster, moves, plan.owners, needs)
         before, after = (owners, load), (plan.owners, load)
         if self._context.run.check or not moves:  # else a run that is stopped would show its plan as its result
             yield outcome.share_table(cluster.by_id, weights, before, after)
@@ -271,7 +280,8 @@ class Balancer:
     def _weights(self, drained: Collection[str]) -> Generator[Finding, None, dict[str, float]]:
         """Return each primary's weight by node id, with 0 for a drained one. Raise Failure if all are 0.
 
-        Yield a finding for a replica that is to be drained, or that has a weight which its primary lacks.
+        Yield a finding for a replica that is to be drained, or that has a weight which its primary lacks, and for a
+        node of a drained shard that seems to lead another shard now.
         """
         weights = {peer.id: 0.0 if peer.id in drained else weight_of(peer) for peer in self.cluster.primaries}
         if not any(weights.values()):
@@ -279,7 +289,10 @@ class Balancer:
         for name in self._options.drain:
             if not self._drains.get(name):
                 yield Finding("not-a-primary", "warning", name, _NOT_A_PRIMARY)
+        named = {node for shard in self._drains.values() if shard for node in shard["nodes"]}
         for primary in self.cluster.primaries:
+            if primary.id in named and weights[primary.id]:
+                yield Finding("not-drained", "warning", primary.name, _LEADS_ANOTHER_SHARD)
             for replica in (each for each in self.cluster.replicas_of(primary) if weight_of(each) != 1):
                 if weight_of(replica) != weight_of(primary):
                     message = f"is a replica now, so its redis_weight does not count. Give {primary.name} the same"

@@ -6,19 +6,31 @@ from collections.abc import Iterator, Mapping, Sequence
 from remedis.core.errors import Failure
 from remedis.core.results import Finding
 from remedis.core.text import first_few
+from remedis.framework.context import PlanContext
 from remedis.keyspace.members import Member
 from remedis.server.connection import ReadOnlyServer
 from remedis.toolkit.groups.picture import Group
 from remedis.toolkit.groups.slots import atomic
 from remedis.toolkit.groups.slots.loads import Contents
+from remedis.toolkit.groups.successor import check_slot_taker
 from remedis.toolkit.groups.versions import can_load
-from remedis.toolkit.keys.headroom import Memory
+from remedis.toolkit.keys.headroom import Memory, check_backlog
 
 Moves = Mapping[tuple[str, str], Sequence[int]]
 
 # How long MIGRATE holds the source for a megabyte of memory.
 _SECONDS_PER_MB = {"string": 0.004}
 _COLLECTION_SECONDS_PER_MB = 0.012
+
+
+def check_target(context: PlanContext, cluster: Group, source: Member, target: Member) -> Iterator[Finding]:
+    """Raise Failure unless the target and its replicas can load the source's keys, and it can serve their clients.
+
+    Yield a warning for settings that clients may notice. A replica skips a key that it cannot load, and stays in sync.
+    """
+    for node in (target, *cluster.replicas_of(target)):
+        require_fit(source, node)
+    yield from check_slot_taker(context, source, target)
 
 
 def require_fit(source: Member, target: Member) -> None:
@@ -30,8 +42,8 @@ def require_fit(source: Member, target: Member) -> None:
         )
 
 
-def require_memory(cluster: Group, moves: Moves, keys: Sequence[int], contents: Contents) -> None:
-    """Raise Failure unless each target of `moves` has room below its maxmemory for the slots that it gets.
+def require_memory(cluster: Group, moves: Moves, keys: Sequence[int], contents: Contents) -> Counter[str]:
+    """Return the bytes that each target of `moves` gets, by node id. Raise Failure if they exceed its maxmemory.
 
     `keys` has the number of keys in each slot. Sizes come from `contents` if the source was scanned, and else from
     its mean key size. An atomic import ignores maxmemory, and a classic one evicts or fails half way.
@@ -43,6 +55,7 @@ def require_memory(cluster: Group, moves: Moves, keys: Sequence[int], contents: 
         needs[target] += by_scan if source in contents.scanned else int(by_mean)
     for target, needed in needs.items():
         Memory.of(cluster.by_id[target].server).require(needed, cluster.by_id[target].name)
+    return needs
 
 
 def stall_of(server: ReadOnlyServer, key: bytes, size: int) -> tuple[str, float]:
@@ -101,17 +114,28 @@ def too_few_primaries(cluster: Group, before: Sequence[str], after: Sequence[str
         yield Finding("too-few-primaries", "warning", "the cluster", message)
 
 
-def resyncs(cluster: Group, drained: Sequence[Member]) -> Iterator[Finding]:
-    """Yield a finding for each drained primary that will turn into a replica, and so need a full sync."""
+def resyncs(cluster: Group, moves: Moves, after: Sequence[str], needs: Mapping[str, int]) -> Iterator[Finding]:
+    """Yield a finding for each primary that gives its last slot away, and so will follow that slot's new owner.
+
+    Raise Failure if that owner has no room for a replication backlog. `after` has each slot's planned owner, and
+    `needs` the bytes that each target gets.
+    """
     name = "cluster-allow-replica-migration"
-    for peer in drained:
+    last_targets = {source: target for source, target in moves if source not in after}
+    for source, target in last_targets.items():
+        peer, heir = cluster.by_id[source], cluster.by_id[target]
+        if peer.server.config(name).get(name, "yes") != "yes":
+            continue
+        yield from check_backlog(heir.name, heir.server, needs[target])
         followers = [replica.name for replica in cluster.replicas_of(peer)]
-        if peer.server.config(name).get(name, "yes") == "yes":
-            who = f"it and its replicas ({', '.join(followers)})" if followers else "it"
-            message = (
-                f"once it has no slots, {who} will resynchronise from the last slot's new owner, which forks for that"
+        who = f"it and its replicas ({', '.join(followers)})" if followers else "it"
+        message = f"once it has no slots, {who} will resynchronise from the last slot's new owner, which forks for that"
+        if is_endless := not can_load(peer.server.release, heir.server.release):
+            message += (
+                f". It cannot load the dump of {heir.name}, which therefore forks again and again until it is removed. "
+                f"To avoid that, first set {name} to no on it and its replicas"
             )
-            yield Finding("resync", "warning" if followers else "info", peer.name, message)
+        yield Finding("resync", "warning" if followers or is_endless else "info", peer.name, message)
 
 
 def largest_gentle(stall_limit: float) -> float:

@@ -49,9 +49,12 @@ def weight_of(peer: Member) -> float:
 
 
 def _leads(peer: Member, shard: DrainedShard) -> bool:
-    """Return whether a primary leads this shard: it is one of its nodes, and has no slots but the shard's.
+    """Return whether a primary leads this shard: it is one of its nodes, and has not taken over another shard.
 
-    A drained node joins another shard, and may come to lead that.
+    A drained node joins another shard, and may come to lead that. It then has further slots, and that shard's former
+    primary follows it or is down. Further slots alone prove nothing: a move that was cut off may have brought them.
     """
     slots = {slot for first, last in shard["ranges"] for slot in range(first, last + 1)}
-    return peer.id in shard["nodes"] and slots.issuperset(peer.own.slots)
+    outsiders = (node for node in peer.nodes if node.id not in shard["nodes"])
+    has_replaced_one = any(node.primary_id == peer.id or (node.is_primary and node.failing) for node in outsiders)
+    return peer.id in shard["nodes"] and (slots.issuperset(peer.own.slots) or not has_replaced_one)

@@ -1,0 +1,99 @@
+"""A move whose target, or whose target's replica, is not fit for it."""
+
+import signal
+import time
+
+import pytest
+
+from remedis.keyspace.cluster import slot_of
+from remedis.sandbox.servers import wait_until
+from tests.operations.topology.test_rebalance import address, key_on, own, rebalance
+from tests.operations.topology.test_rebalance_safety import inventory
+from tests.support.cli import start
+from tests.support.fleets import program_of
+from tests.support.proxy import Proxy
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", [[], ["--allow-stall"]])
+def test_a_target_that_hangs_holds_the_source_for_one_timeout(sandbox, tmp_path, flags):
+    source, target = sandbox.cluster("cluster-node-timeout 60000", primaries=2)
+    names = (b"%d" % number for number in range(4000))
+    source.client.pipeline([("SET", name, 1) for name in names if slot_of(name) < 64])
+    with Proxy(source) as giver:
+        rule = giver.before("MIGRATE", lambda: target.process.send_signal(signal.SIGSTOP))
+        hosts = inventory(tmp_path, source.password, [giver.port])
+        process = start(
+            "rebalance", "-i", hosts, "--yes", "--method", "classic", "--by", "slots", *flags, "--drain", "n0"
+        )
+        try:
+            wait_until(lambda: rule.fired, "the target hangs")
+            time.sleep(0.2)
+            started = time.monotonic()
+            source.call("PING")
+            assert time.monotonic() - started < 3.5
+        finally:
+            process.kill()
+            process.communicate()
+            target.process.send_signal(signal.SIGCONT)
+
+
+@pytest.mark.slow
+def test_a_node_is_drained_though_it_first_gets_the_open_slots_of_a_failed_run(sandbox):
+    source, target = sandbox.cluster(primaries=2)
+    source.call("SET", key_on(source), 1)
+    for node in (source, target):
+        node.call("ACL", "SETUSER", "default", "-restore-asking")
+    assert rebalance(source, "--drain", address(source), "--method", "classic").code == 1
+    for node in (source, target):
+        node.call("ACL", "SETUSER", "default", "+@all")
+    outcome = rebalance(source, "--drain", address(target))
+    assert outcome.code == 0, outcome.text
+    assert own(target).ranges == []
+
+
+@pytest.mark.slow
+def test_keys_do_not_move_to_a_primary_whose_replica_cannot_load_them(sandbox):
+    sandbox.program = program_of("redis-7.0")
+    old = sandbox.cluster_node()
+    sandbox.program = program_of("redis-7.4")
+    source, target = (sandbox.cluster_node("repl-diskless-sync-delay 0") for _ in range(2))
+    source.call("CLUSTER", "ADDSLOTS", *range(8192))
+    old.call("CLUSTER", "ADDSLOTS", *range(8192, 16384))
+    sandbox.join([source, target, old])
+    target.call("CLUSTER", "REPLICATE", own(old).id)
+    wait_until(lambda: target.client.info("replication").get("master_link_status") == "up", "it is in sync")
+    target.call("CLUSTER", "FAILOVER", "TAKEOVER")
+    wait_until(lambda: "state=online" in str(target.client.info("replication")), "the old primary follows")
+    source.call("SET", key_on(source), 1)
+    outcome = rebalance(source, "--drain", address(source))
+    assert "finish the upgrade" in outcome.result["message"]
+    assert target.call("DBSIZE") == 0
+
+
+def test_a_drain_needs_room_for_the_backlog_of_the_node_that_is_then_followed(sandbox):
+    lines = ["maxmemory 16mb", "maxmemory-policy allkeys-lru", "repl-backlog-size 64mb"]
+    source, target = sandbox.cluster(*lines, primaries=2)
+    outcome = rebalance(target, "--drain", address(source))
+    assert "repl-backlog-size" in outcome.result["message"]
+    assert len(own(source).slots) == 8192
+
+
+def test_a_repair_gives_no_slot_to_a_holder_of_stranded_keys_that_would_lock_clients_out(sandbox):
+    owner, holder = sandbox.cluster(primaries=2)
+    owner.call("ACL", "SETUSER", "app", "on", ">app-Pw", "~*", "+@all")
+    slot = slot_of(key := key_on(owner))
+    holder.call("CLUSTER", "SETSLOT", slot, "IMPORTING", own(owner).id)
+    holder.client.pipeline([("ASKING",), ("SET", key, "stranded")])
+    holder.call("CLUSTER", "SETSLOT", slot, "STABLE")
+    outcome = rebalance(owner, "--repair")
+    assert "clients would be locked out" in outcome.result["message"]
+    assert slot in own(owner).slots
+
+
+def test_a_drain_warns_of_a_node_that_could_never_finish_its_sync(sandbox):
+    sandbox.program = program_of("redis-7.0")
+    (old,) = sandbox.cluster(primaries=1)
+    sandbox.program = program_of("redis-7.4")
+    sandbox.join([old, sandbox.cluster_node()])
+    assert "forks again and again" in rebalance(old, "--drain", address(old), "--check").findings["resync"]["message"]
