@@ -64,6 +64,8 @@ def check_hand_over(context: PlanContext, group: Group, roles: Roles, promotion:
         *(each for each in shard if roles[each.name].primary == primary.name and each is not successor),
     ]
     yield from check_successor(primary, successor, followers)
+    if _follows_already(group, successor, primary):
+        require_same_keys(primary, successor)
     if group.is_cluster:
         owners = [role for role in roles.values() if role.serves and not role.primary]
         if sum(role.healthy for role in owners) <= len(owners) // 2:
@@ -71,12 +73,16 @@ def check_hand_over(context: PlanContext, group: Group, roles: Roles, promotion:
         require_reachable(context, primary, successor)
         return
     _require_commands(followers, successor, is_watched=bool(group.sentinels))
-    if group.primary_of(successor) == primary.name and successor.is_healthy and primary.is_primary:
+    if _follows_already(group, successor, primary):
         listed_address(group, primary, successor)
-        require_same_keys(primary, successor)
     if group.sentinels:
         require_fit_sentinels(group)
         _check_rivals(group, roles, primary, successor)
+
+
+def _follows_already(group: Group, replica: Member, primary: Member) -> bool:
+    """Return whether `replica` is a linked replica of the primary `primary` now, and not only later in a plan."""
+    return group.primary_of(replica) == primary.name and replica.is_healthy and primary.is_primary
 
 
 def require_no_open_slot(context: PlanContext, group: Group, primary: Member) -> None:
@@ -120,7 +126,7 @@ def _require_commands(followers: Sequence[Member], successor: Member, *, is_watc
 def _check_rivals(group: Group, roles: Roles, primary: Member, successor: Member) -> None:
     """Raise Failure if Sentinel could promote a replica other than `successor` that is not fit to be the primary.
 
-    Fit means in sync with `primary`, and passing `check_successor`.
+    Fit means in sync with `primary`, having its keys, and passing `check_successor`.
     """
     fit = {role.name for role in replicas_of(roles, primary.name) if role.healthy and not role.diverged}
     for name in rivals_of(group, successor.name):
@@ -130,6 +136,8 @@ def _check_rivals(group: Group, roles: Roles, primary: Member, successor: Member
             if name not in fit:
                 raise Failure("it is not in sync, or remedis cannot reach it")
             list(check_successor(primary, group.member(name), [primary, successor]))
+            if _follows_already(group, group.member(name), primary):
+                require_same_keys(primary, group.member(name))
         except TransientError:
             raise
         except Failure as flaw:
