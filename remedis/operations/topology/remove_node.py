@@ -30,6 +30,7 @@ from remedis.toolkit.groups.operation import (
     action_for,
     first_roles,
     host_called,
+    require_enough_replicas,
     require_known,
     topology_table,
     with_outage,
@@ -45,7 +46,6 @@ from remedis.toolkit.groups.planner import (
     require_safe,
     roles_after,
 )
-from remedis.toolkit.groups.settings import read_settings, replicas_needed
 from remedis.toolkit.groups.slots import journal
 from remedis.toolkit.groups.slots.balancer import Balancer
 from remedis.toolkit.groups.slots.drain import resolve_drains
@@ -153,7 +153,7 @@ class RemoveNode(GroupOperation):
                 "back, or remove it too"
             )
         plan = plan_removal(roles, names)
-        _require_enough_replicas(group, roles, after := roles_after(roles, *plan))
+        require_enough_replicas(group, roles, after := roles_after(roles, *plan))
         yield from _weakened(roles, after)
         drains = [transition for transition in plan if isinstance(transition, Drain)]
         is_drain_unfinished = not drains and _has_unfinished_drain(context, group, names)
@@ -271,21 +271,6 @@ def _drain(context: PlanContext, primaries: Sequence[str]) -> Actions:
         raise Failure("no node is removed, since keys were lost in the drain. The next run goes on without them")
     if critical:
         raise Failure(f"{critical.subject} stays in the cluster: {critical.message}")
-
-
-def _require_enough_replicas(group: Group, before: Roles, after: Roles) -> None:
-    """Raise Failure if a primary would be left with fewer healthy replicas than its min-replicas-to-write.
-
-    `before` and `after` are the roles around the removal. Only a primary that is new, or loses a replica, is checked.
-    """
-    for name in (role.name for role in after.values() if role.serves and role.healthy and not role.primary):
-        had, left = (sum(replica.healthy for replica in replicas_of(roles, name)) for roles in (before, after))
-        is_affected = left < had or before[name].primary
-        if is_affected and (needed := replicas_needed(read_settings(group.member(name)))) > left:
-            raise Failure(
-                f"{name} has min-replicas-to-write {needed} and would be left with {count(left, 'replica')}, so it "
-                "would refuse all writes. Add a replica first, or lower that setting"
-            )
 
 
 def _weakened(before: Roles, after: Roles) -> Iterator[Finding]:

@@ -5,10 +5,10 @@ from collections.abc import Collection, Container, Generator, Iterable, Iterator
 from contextlib import suppress
 from typing import ClassVar
 
-from remedis.core.errors import UsageError
+from remedis.core.errors import Failure, UsageError
 from remedis.core.options import flag
 from remedis.core.results import ColumnKind, Finding, Table, Value
-from remedis.core.text import did_you_mean
+from remedis.core.text import count, did_you_mean
 from remedis.core.units import format_duration
 from remedis.framework.context import ApplyContext, PlanContext, Run, Scope
 from remedis.framework.events import Event, Pause, Step
@@ -38,11 +38,14 @@ from remedis.toolkit.groups.planner import (
     Role,
     Roles,
     Transition,
+    replicas_of,
     roles_after,
 )
-from remedis.toolkit.groups.successor import require_login, roles_of
+from remedis.toolkit.groups.settings import read_settings, replicas_needed
+from remedis.toolkit.groups.successor import require_databases, require_login, require_modules, roles_of
 from remedis.toolkit.groups.survey import GaveUp, look, wait_for
 from remedis.toolkit.groups.writes import reporting_failed_snapshots
+from remedis.toolkit.keys.headroom import check_backlog
 
 # Released as rebalance's own. A change of roles must not meet a move of slots, so they share it.
 TOPOLOGY_LOCK = "rebalance"
@@ -193,12 +196,31 @@ def action_for(
         case Repoint(replica, primary):
             require_login(group.member(replica), group.member(primary))
             is_within_its_shard = roles[replica].shard == roles[primary].shard
+            if not is_within_its_shard:  # it takes a full sync
+                require_modules(group.member(primary), group.member(replica))
+                require_databases(group.member(primary), group.member(replica))
+                yield from check_backlog(primary, group.member(primary).server)
             return Follow(replica, roles[replica].primary or "", primary, is_within_its_shard)
         case Resync(replica):
             if not group.is_cluster:
                 require_rights(group.member(replica).server, replica, ["multi", "exec", "replicaof"])
             return FullSync(replica)
     raise ValueError(transition)
+
+
+def require_enough_replicas(group: Group, before: Roles, after: Roles) -> None:
+    """Raise Failure if a primary would be left with fewer healthy replicas than its min-replicas-to-write.
+
+    `before` and `after` are the roles around a change. Only a primary that is new, or loses a replica, is checked.
+    """
+    for name in (role.name for role in after.values() if role.serves and role.healthy and not role.primary):
+        had, left = (sum(replica.healthy for replica in replicas_of(roles, name)) for roles in (before, after))
+        is_affected = left < had or before[name].primary
+        if is_affected and (needed := replicas_needed(read_settings(group.member(name)))) > left:
+            raise Failure(
+                f"{name} has min-replicas-to-write {needed} and would be left with {count(left, 'replica')}, so it "
+                "would refuse all writes. Add a replica first, or lower that setting"
+            )
 
 
 def with_roles(roles: Roles, plan: Sequence[Transition]) -> Iterator[tuple[Roles, Transition]]:

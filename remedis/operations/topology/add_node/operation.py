@@ -32,11 +32,17 @@ from remedis.operations.topology.add_node.join import Join, MoveBack, check_newc
 from remedis.operations.topology.add_node.layout import NewShard, plan_layout, stated_layout
 from remedis.server.network import Network
 from remedis.server.session import Session
-from remedis.toolkit.groups.operation import first_roles, host_called, require_known, topology_table
+from remedis.toolkit.groups.operation import (
+    action_for,
+    first_roles,
+    host_called,
+    require_enough_replicas,
+    require_known,
+    topology_table,
+)
 from remedis.toolkit.groups.picture import Group
 from remedis.toolkit.groups.planner import Repoint, Role, replicas_of, roles_after
 from remedis.toolkit.groups.sentinels import is_watched
-from remedis.toolkit.groups.successor import require_login
 from remedis.toolkit.groups.survey import Survey, look
 from remedis.toolkit.groups.writes import reporting_failed_snapshots
 
@@ -212,7 +218,8 @@ def _plan_return(group: Group, context: PlanContext, primary: str) -> Actions:
     """Yield the step that makes this job's server follow `primary` again, and the table of roles.
 
     Raise Failure if the server is a primary, or the only healthy replica of its present primary.
-    The cluster would then just move a spare replica to that primary.
+    The cluster would then just move a spare replica to that primary. Also raise it if its present primary needs it for
+    min-replicas-to-write, or if it could not safely sync with the new one.
     """
     name = context.host.name
     roles = group.roles()
@@ -225,7 +232,8 @@ def _plan_return(group: Group, context: PlanContext, primary: str) -> Actions:
         )
     first_roles(context, roles)
     after = roles_after(roles, Repoint(name, primary))
-    require_login(group.member(name), group.member(primary))
+    require_enough_replicas(group, roles, after)
+    yield from action_for(context, group, roles, Repoint(name, primary))  # for its checks
     yield MoveBack(name, followed, primary, is_part_of_a_failover=False).as_step()
     yield topology_table(context, after)
 
