@@ -80,6 +80,13 @@ class Group:
         """Return the members that answer, and follow this one directly."""
         return [member for member in self.live if self.primary_of(member) == primary.name]
 
+    def chain_below(self, top: Member) -> list[Member]:
+        """Return the members that answer and follow this one at any depth. Its full sync gives them one too."""
+        chain = [top]
+        for member in chain:
+            chain += [each for each in self.replicas_of(member) if each not in chain]
+        return chain[1:]
+
     def roles(self) -> dict[str, Role]:
         """Return each member's Role by name: whom it follows, its health, priority, release and data."""
         return {name: self._role(member) for name, member in self.members.items()}

@@ -15,7 +15,13 @@ from remedis.toolkit.config.live import stops_writes_after_failed_save
 from remedis.toolkit.groups.causes import Cause
 from remedis.toolkit.groups.causes.roles import has_own_keys, is_only_replica_in_a_cluster
 from remedis.toolkit.groups.membership import FullSync, note_gaps
-from remedis.toolkit.groups.successor import gives_stale_reads, refusal_by_settings, require_databases, require_login
+from remedis.toolkit.groups.successor import (
+    gives_stale_reads,
+    refusal_by_settings,
+    require_databases,
+    require_login,
+    require_modules,
+)
 from remedis.toolkit.groups.survey import look
 from remedis.toolkit.groups.versions import can_load
 from remedis.toolkit.keys.headroom import check_backlog
@@ -24,16 +30,21 @@ from remedis.toolkit.keys.headroom import check_backlog
 def full_sync(cause: Cause, case: Case) -> Actions:
     """Yield the steps that give the cause's replica a full sync, after saving its own keys if --archive is given.
 
+    The sync reaches the replicas below it too, so their own keys are saved as well.
     Raise Failure if the sync would fail or stop writes, or if it needs --archive or --accept-loss.
     Warn of what the sync drops, of a shard that has no copy meanwhile, and of stale reads.
     """
     replica = case.group.member(cause.host)
     primary = case.group.member(case.group.primary_of(replica) or "")
     _require_harmless(case, replica, primary)
+    below = [each.name for each in case.group.chain_below(replica) if has_own_keys(each, primary)]
     if case.archive and not replica.node:
-        yield SaveReplica(replica.name, primary.name, case.archive, case.accept_loss).as_step()
+        for name in (replica.name, *below):
+            yield SaveReplica(name, primary.name, case.archive, case.accept_loss).as_step()
     elif has_own_keys(replica, primary):
         raise Failure("it may have keys of its own, which a sync drops. Add --archive FILE to save them")
+    elif below:
+        raise Failure(f"its sync would reach {below[0]}, which may have its own keys. Add --archive FILE to save them")
     else:
         yield Finding("replica-replaced", "warning", replica.name, f"the full sync drops whatever {primary.name} lacks")
     if is_only_replica_in_a_cluster(case.group, replica):
@@ -64,7 +75,8 @@ def check_sync_from(primary: Member) -> Iterator[Finding]:
 def _require_harmless(case: Case, replica: Member, primary: Member) -> None:
     """Raise Failure if a full sync of the replica would fail, or would make its primary refuse writes meanwhile.
 
-    It needs a fitting release, a working login and enough databases. The replica must also allow CONFIG.
+    It needs a fitting release, a working login, enough databases and the primary's modules.
+    The replica must also allow CONFIG.
     """
     if not replica.server.config("port"):
         raise Failure(
@@ -75,6 +87,7 @@ def _require_harmless(case: Case, replica: Member, primary: Member) -> None:
         raise Failure(f"it runs {ours}, which cannot load the dump of {theirs}. Upgrade it")
     require_login(replica, primary)  # its open link may date from before a change of password
     require_databases(primary, replica)
+    require_modules(primary, replica)
     linked = int(primary.info["connected_slaves"])
     if not refusal_by_settings(primary, linked) and (refusal := refusal_by_settings(primary, linked - 1)):
         raise Failure(

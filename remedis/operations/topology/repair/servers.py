@@ -341,10 +341,7 @@ def _keep_keys_behind(case: Case, replica: Member, primary: Member) -> Actions:
     Only those count that have more keys than it, or take writes. Without --archive, raise Failure for such a one,
     or only warn if it is just behind and --accept-loss is given. A cluster node's keys cannot be archived.
     """
-    chain = [replica]
-    for member in chain:
-        chain += [each for each in case.group.replicas_of(member) if each not in chain]
-    for follower in chain[1:]:
+    for follower in case.group.chain_below(replica):
         if (follower.keys > replica.keys or takes_own_writes(follower)) and may_lose_keys(follower, primary):
             try:
                 yield from _keep_its_keys(case, follower, primary)

@@ -75,7 +75,7 @@ def check_server(context: PlanContext, group: Group, member: Member, roles: Role
     role = roles[member.name]
     primary = group.members.get(role.primary or "")
     if primary:
-        require_defaults([member])
+        require_defaults([member, *group.chain_below(member)])
         _require_enough_replicas(group, roles, member, primary)
         _require_lasting_role(context, group, member, primary)
     try:

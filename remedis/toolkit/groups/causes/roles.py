@@ -107,7 +107,8 @@ def replica_diverged(group: Group, context: PlanContext) -> Iterator[Cause]:
             continue
         replica = group.members[name]
         if evidence := _skipped_commands(primary, replica) if role.diverged else _lost_keys(primary, replica):
-            flags = {"archive": unused_archive(name), "check": True} if has_own_keys(replica, primary) else {}
+            needs_archive = any(has_own_keys(each, primary) for each in (replica, *group.chain_below(replica)))
+            flags = {"archive": unused_archive(name), "check": True} if needs_archive else {}
             if is_only_replica_in_a_cluster(group, replica):
                 flags = {"accept_loss": True, "check": True}
             yield Cause("replica-diverged", name, evidence, flags=flags, severity="warning")
