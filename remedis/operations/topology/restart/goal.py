@@ -73,7 +73,8 @@ class RestartGoal:
         if not is_overruled:
             goal.since = kept.since
             goal.regrouped = kept.regrouped
-            primary = kept.primary if kept.primary in roles else primary
+            # Unless the unfinished run has lent the role, someone else has moved it, and the clients with it.
+            primary = kept.primary if kept.primary in roles and (lent or not earlier) else primary
         if primary in run_ids and not goal.regrouped:
             goal.regrouped = [name for name, role in roles.items() if primary in (name, role.primary)]
         goal.primary = None if group.sentinels else primary

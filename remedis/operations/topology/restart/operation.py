@@ -81,7 +81,7 @@ class Restart(GroupOperation):
 
         Each primary with a replica hands over first. A restart that was cut off goes on, with a note. If that has left
         a replica in the primary's place, set `job.outage`, so that the job does not pause before the role is back.
-        Raise Failure if a member is down or not in sync, or if a restart would not be safe.
+        Raise Failure if a member is down or not in sync, if one has lost data, or if a restart would not be safe.
         """
         goal = RestartGoal(**context.goal)
         servers = answering(group)
@@ -100,7 +100,13 @@ class Restart(GroupOperation):
         if is_resumed and context.job.plans == 1:
             message = f"goes on with a restart that was cut off; {count(len(goal.run_ids) - len(left), 'server')} done"
             yield Finding("resumed", "info", context.host.name, f"{message} already")
-        yield from unverified_restarts(context, group, goal)
+        for finding in unverified_restarts(context, group, goal):
+            yield finding
+            if finding.severity == "critical" and left:  # the next server may well lose its data in the same way
+                raise Failure(
+                    f"nothing more is restarted, since {finding.subject} has lost data in its restart. Find the cause. "
+                    "To go on without that data, leave that server out of --limit"
+                )
         for name in left:
             require_own_command(context, context.fleet.host(name), servers[name])
         # A node that was cut off in the middle of its full sync stands alone for now.
