@@ -20,7 +20,8 @@ MOST_COMMANDS = 100_000
 MOST_BYTES = 32 * 2**20
 _WORD = rb'("(?:[^"\\]++|\\.)*+")'
 _LINE = re.compile(rb'^\+[\d.]+ \[\d+ (?!lua\])\S+\] "([\w.]+)" %b(?: %b(?: %b)?)?' % ((_WORD,) * 3), re.MULTILINE)
-_LINE_WITH_CLIENT = re.compile(rb'^\+[\d.]+ \[(\d+) (\S+)\] "([\w.]+)"(?: %b)?' % _WORD, re.MULTILINE)
+_LINE_WITH_CLIENT = re.compile(rb'^\+[\d.]+ \[(\d+) (\S+)\] "([\w.]+)"(.*)', re.MULTILINE)
+_SEVERAL_KEYS = re.compile(rb"[sz](inter|union|diff)\w*|zrangestore|geosearchstore|smove", re.IGNORECASE)
 SCRIPTS = {b"eval", b"evalsha", b"eval_ro", b"evalsha_ro", b"fcall", b"fcall_ro"}
 
 
@@ -47,19 +48,22 @@ def commands_on_key(
 ) -> Generator[Event, None, list[Counter[bytes]]]:
     """Run MONITOR for up to `seconds`, and count on each server the commands whose first argument is this key.
 
+    Commands on several sets, such as ZINTERSTORE, count if the key is any of their arguments.
     The counts are by command name. Those of remedis do not count.
     Raise TooManyClients if the CLIENT LIST that tells them apart would stall a server.
     """
     seen: list[Counter[tuple[bytes, bytes]]] = [Counter() for _ in servers]
     callers = [b""] * len(servers)
-    quoted = quote(key).encode()
+    quoted = b" " + quote(key).encode()
 
     def take(index: int, lines: bytes) -> None:
         """Count the commands on the key in these lines of MONITOR for the server at `index`, by client and name."""
-        for database, client, name, first in _LINE_WITH_CLIENT.findall(lines):
+        for database, client, name, arguments in _LINE_WITH_CLIENT.findall(lines):
             if client != b"lua":  # a script's commands follow the EVAL of whoever runs it
                 callers[index] = client
-            if first == quoted and int(database) == db:
+            if int(database) == db and (
+                arguments.startswith(quoted) or (_SEVERAL_KEYS.fullmatch(name) and quoted in arguments)
+            ):
                 seen[index][callers[index], name.lower()] += 1
 
     yield from _monitor(servers, seconds, MOST_COMMANDS, take)

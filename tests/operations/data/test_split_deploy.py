@@ -233,6 +233,23 @@ def test_a_cutover_that_prefers_the_targets_still_names_the_readers(split, serve
     assert "source-in-use" in finish(process).findings
 
 
+@pytest.mark.parametrize(
+    "read",
+    [("GEOPOS", SOURCE, "a"), ("ZINTERSTORE", "out", 2, "other", SOURCE), ("ZUNION", 1, SOURCE)],
+    ids=lambda read: read[0],
+)
+def test_a_cutover_sees_the_readers_of_a_sorted_set(split, server, db, read):
+    db.delete(SOURCE)
+    db.zadd(SOURCE, {"a": 1})
+    split("copy", *DUAL, *begin("buckets"))
+    split("verify")
+    process = start("split", "--url", server.url, "--key", SOURCE, "--phase", "cutover", "--quiet-for", "50ms", "--yes")
+    while process.poll() is None:
+        db.execute_command(*read)
+        time.sleep(0.01)
+    assert "Finish the deploy that moves the reads" in " ".join(finish(process).text.split())
+
+
 def test_a_carry_back_says_which_fields_it_deletes(split, db):
     split("copy", *begin("string"))
     split("cutover")

@@ -123,3 +123,32 @@ def test_a_cleanup_keeps_a_retired_source_that_is_protected(server, db, split, t
     split("cutover")
     assert protecting(server, tmp_path, "*:remedis-retired")("cleanup").code == 1
     assert db.exists(RETIRED) == 1
+
+
+@pytest.mark.parametrize("layout", ["string", "prefix"])
+def test_a_target_that_is_copied_again_does_not_get_the_retired_sources_ttl(db, split, layout):
+    db.hset(SOURCE, mapping={"a:1": "1", "a:2": "2"})
+    split("copy", *begin(layout))
+    split("cutover")
+    db.expire(RETIRED, HOUR)
+    db.delete(*targets(db))
+    assert split("cleanup", "--prefer", "source").code == 0
+    assert {db.ttl(key) for key in targets(db)} == {-1}
+
+
+def test_a_rollback_warns_of_a_ttl_that_the_retired_source_got(db, split):
+    db.hset(SOURCE, "a", "1")
+    split("copy", *begin("string"))
+    split("cutover")
+    db.expire(RETIRED, HOUR)
+    assert "ttl-not-carried" in split("rollback").findings
+
+
+@pytest.mark.parametrize("flags", [[], ["--check", "--allow-touch"]], ids=["run", "check"])
+def test_a_copy_fails_if_many_targets_are_gone(db, split, flags):
+    db.hset(SOURCE, mapping={"a": "1", "b": "2"})
+    split("copy", *begin("string"))
+    db.delete(*targets(db))
+    assert split("copy", *flags).code == 1
+    assert split("copy", *flags, "--prefer", "target").code == 0
+    assert split("copy", *flags, "--prefer", "source").code == 0

@@ -99,7 +99,10 @@ class FieldComparer:
         """
         self.problems.clear()
         self.read_lead()
-        source = Source(self.keyspace, self.values, key, self.layout.type, self.journal.about.expires_at)
+        retired = key == self.layout.retired
+        source = Source(
+            self.keyspace, self.values, key, self.layout.type, self.journal.about.expires_at, retired=retired
+        )
         self.journal.about.expires_at = source.expires_at
         return source
 

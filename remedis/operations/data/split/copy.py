@@ -2,7 +2,7 @@
 
 from collections.abc import Generator, Iterator, Sequence
 
-from remedis.core.results import Finding
+from remedis.core.results import Finding, Severity
 from remedis.framework.context import ApplyContext
 from remedis.framework.events import Effect, Event, Progress
 from remedis.framework.steps import Action
@@ -23,6 +23,7 @@ class SplitStep(Action):
 
     idempotent = True
     is_last_step = False  # whether the run ends with its pass
+    _gone_severity: Severity = "warning"  # of the finding that many targets are gone
 
     def __init__(self, split: SplitRun, effects: Sequence[Effect] = ()) -> None:
         """Keep the split and `effects`, which are the changes that the plan shows for this step."""
@@ -47,7 +48,7 @@ class SplitStep(Action):
         """Make one pass over the source, write the targets that differ, and yield the changes and the findings.
 
         Before the cutover, it first sets the journal's stage to "copying". The first pass of a split also records the
-        keys that match --into already. If many targets are gone, warn, or with --prefer source copy them again.
+        keys that match --into already. If many targets are gone, say so, or with --prefer source copy them again.
         With `delete`, also delete the targets of fields that have left the source. With `look_at_all`, also read the
         targets of unchanged fields. `label` names the progress.
         """
@@ -73,7 +74,7 @@ class SplitStep(Action):
         )
         self._first_pass_done = True
         if gone and not copy_gone:
-            yield gone_finding(source, gone, "warning")
+            yield gone_finding(source, gone, self._gone_severity)
 
     def once_each(self, events: Iterator[Event]) -> Iterator[Event]:
         """Pass the events on, without the findings that this step has already reported. Up to 10,000 are remembered."""
@@ -109,6 +110,8 @@ class SplitStep(Action):
 
 class CopyFields(SplitStep):
     """Carry over every field that differs. After the cutover, no target is deleted."""
+
+    _gone_severity = "critical"
 
     def __init__(self, split: SplitRun, effects: Sequence[Effect] = (), *, is_last_step: bool = False) -> None:
         """Set up the step for one pass. `effects` are the changes that the plan shows for it.

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import closing
 
 from remedis.core.errors import Failure
-from remedis.core.results import Table, Value
+from remedis.core.results import Severity, Table, Value
 from remedis.core.text import count, show
 from remedis.framework.events import Event
 from remedis.operations.data.split.comparer import FieldState
@@ -42,10 +42,11 @@ class Forecast:
         release = self._comparer.keyspace.primaries[0].release
         self._model = Model(release.engine == "valkey", release.version)
 
-    def run(self) -> Iterator[Event]:
+    def run(self, gone_severity: Severity) -> Iterator[Event]:
         """Compare the source with its targets, and count in `counts` what a copy would create, update and delete.
 
-        Yield progress, and warnings of conflicts, of fields that do not fit the layout, and of many missing targets.
+        Yield progress, and warnings of conflicts and of fields that do not fit the layout.
+        Many missing targets get a finding of `gone_severity`.
         Raise Failure if the copy would delete too many targets.
         It also collects the samples and each server's need of memory, for `tables` and `require_room`.
         """
@@ -66,7 +67,7 @@ class Forecast:
         if self._many_gone and self._split.prefer == "source":
             self.counts["created"] += self._gone
         elif self._many_gone:
-            yield gone_finding(self._source, self._gone, "warning")
+            yield gone_finding(self._source, self._gone, gone_severity)
         self._split.limit.require(self._source, self.counts["deleted"], self._source.length)
 
     def require_ready_for_cutover(self) -> None:

@@ -383,7 +383,7 @@ class Split(DatabaseOperation[Action]):
         if not (context.run.check or has_limit):
             return []
         forecast = Forecast(split, split.open_source())
-        yield from forecast.run()
+        yield from forecast.run("critical" if self.phase == "copy" and not self.prefer else "warning")
         yield from forecast.tables()
         forecast.require_room()
         if self.phase == "cutover":

@@ -19,10 +19,17 @@ from remedis.operations.data.split.rules import UNKNOWN, Row, Verdict
 from remedis.operations.data.split.source import Source
 from remedis.toolkit.keys.reading.elements import ElementReader
 from remedis.toolkit.keys.selection.selector import scanning
+from remedis.toolkit.keys.transfer.whole_key import outlives
 
 
 def plan_rollback(split: SplitRun, context: PlanContext, *, carry_back: bool) -> Actions:
-    """Yield the step that rolls back. With `carry_back`, first yield the findings of `CarryBack.forecast`."""
+    """Yield the step that rolls back. With `carry_back`, first yield the findings of `CarryBack.forecast`.
+
+    Warn if the retired source has been given a TTL, since it keeps that under its old name.
+    """
+    if split.stages.retired and outlives(split.journal.about.expires_at, *split.keyspace.expiries([split.retired_key])):
+        message = "it keeps the TTL that it got after the cutover, so remove or extend that if it must last"
+        yield Finding("ttl-not-carried", "warning", show(split.key), message)
     if context.run.check:  # a real rollback looks when it ends
         yield from split.stages.missing_source()
     changes = 0

@@ -12,7 +12,7 @@ from remedis.toolkit.keys.key_types import LENGTH_COMMANDS
 from remedis.toolkit.keys.reading.elements import CollectionType, ElementReader
 from remedis.toolkit.keys.reading.values import ValueReader
 from remedis.toolkit.keys.removal.scanned import field_expiries
-from remedis.toolkit.keys.transfer.whole_key import CLOCK_ERROR_MS
+from remedis.toolkit.keys.transfer.whole_key import CLOCK_ERROR_MS, outlives
 
 _PAGE_FIELDS = 2000
 _PAGE_BYTES = 4 * 2**20
@@ -37,10 +37,13 @@ class Source:
         key: bytes,
         kind: CollectionType,
         expired_at_before: int | None,
+        *,
+        retired: bool,
     ) -> None:
         """Read the key's length and its TTL. Raise Failure if its type is not `kind`.
 
         `expired_at_before` is the expiry time that the last pass saw. It is kept if the new one is within a second.
+        For a `retired` source it is also kept if it is the later one, so that targets never get an operator's TTL.
         Also find out whether its fields may have TTLs of their own, which must then be read with them.
         """
         self.key = key
@@ -52,6 +55,8 @@ class Source:
         self.length = self.current_length()
         (self.expires_at,) = keyspace.expiries([key])
         if self.expires_at and expired_at_before and abs(self.expires_at - expired_at_before) < CLOCK_ERROR_MS:
+            self.expires_at = expired_at_before
+        if retired and outlives(expired_at_before, self.expires_at):
             self.expires_at = expired_at_before
         stats = parse_fields(keyspace.primary_of(key).info("keyspace").get(f"db{keyspace.db}", ""))
         timed_hashes = stats.get("subexpiry") or stats.get("keys_with_volatile_items")

@@ -14,9 +14,12 @@ LOOK = 1.0  # seconds
 # Not those that only ask for a length, a size or a TTL, as exporters do.
 _READS = re.compile(
     rb"h(get|getex|mget|getall|keys|vals|exists|scan|strlen|randfield)"
-    rb"|s(members|m?ismember|scan|randmember|inter\w*|union\w*|diff\w*)|z(m?score|(rev)?ran[gk]\w*|count|scan|randmember)"
+    rb"|s(members|m?ismember|scan|randmember)|z(m?score|(rev)?ran[gk]\w*|(lex)?count|scan|randmember)"
+    rb"|[sz](inter|union|diff)\w*|geo(pos|dist|hash|radius\w*|search\w*)|sort(_ro)?"
 )
-_WRITES = re.compile(rb"h(m?set\w*|del|incrby\w*|getdel)|s(add|rem|pop|move)|z(add|rem\w*|incrby|pop\w+)|del|unlink")
+_WRITES = re.compile(
+    rb"h(m?set\w*|del|incrby\w*|getdel)|s(add|rem|pop|move)|z(add|rem\w*|incrby|pop\w+)|geoadd|del|unlink"
+)
 
 
 class SourceUsage(NamedTuple):
