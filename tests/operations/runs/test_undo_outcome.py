@@ -55,6 +55,13 @@ class TestLeftUndone:
         assert db.ttl("a") > 0
         assert db.ttl("b") == -1
 
+    def test_a_key_that_goes_just_before_the_write(self, server, db):
+        db.set("a", 1)
+        with Proxy(server) as proxy:
+            run_id = run("expire", proxy, "--key", "a", "--ttl", "1h").json["run"]
+            proxy.before("PERSIST", lambda: db.delete("a"))
+            assert "expired" in run("undo", proxy, run_id).findings
+
     def test_a_setting_that_has_changed(self, server, db, undo):
         run_id = run("harden", server, "--set", "hz=20", "--set", "timeout=50").json["run"]
         db.config_set("timeout", 60)

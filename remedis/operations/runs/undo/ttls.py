@@ -123,7 +123,7 @@ class UndoTtls(Operation[GivenTtls]):
     def apply(self, work: GivenTtls, context: ApplyContext) -> Iterator[Event]:
         """Remove each TTL or give the earlier one back, by compare-and-set, so that a TTL changed since stays.
 
-        Yield the changes, and a critical finding if any TTL stays.
+        Yield the changes, and a critical finding if any TTL stays or any key has gone meanwhile.
         """
         keyspace = context.keyspace
         writes = [
@@ -133,12 +133,15 @@ class UndoTtls(Operation[GivenTtls]):
         done = list(compress(work.expiries, write_conditionally(keyspace, writes)))
         # After a lost reply, a key may be as it was already.
         refused = list(work.expiries.keys() - set(done))
-        now = zip(refused, keyspace.expiries(refused) if refused else (), strict=True)
-        spared = sum(
-            bool(at) and not _is_back(at or 0, work.earlier.get(key), work.slack_ms, work.expiries[key])
-            for key, at in now
-        )
-        yield from self._left(Counter(spared_keys=spared))
+        left = Counter[str]()
+        for key, at in zip(refused, keyspace.expiries(refused) if refused else (), strict=True):
+            if at:
+                left["spared_keys"] += not _is_back(at, work.earlier.get(key), work.slack_ms, work.expiries[key])
+            elif not keyspace.call("EXISTS", key):
+                left["gone_keys"] += 1
+            elif key in work.earlier:
+                left["spared_keys"] += 1
+        yield from self._left(left)
         yield Progress("taking TTLs back", so_far=_effects(done, work.earlier))
 
     def summarise(self, counts: Mapping[str, int], check: bool) -> str:
