@@ -45,6 +45,7 @@ _BYTES_PER_KEY = 2**13  # freeing this much takes as long as removing a small ke
 _WORTH_DESCRIBING = 2**20
 _SLOW_TO_FREE = 8 * 2**20
 _MOST_IN_A_NODE = {"list": 4096, "stream": 100}  # elements, by default
+_BUILT_IN_TYPES = (*LENGTH_COMMANDS, "array", "none")
 _WORTH_CHUNKING = 8  # with fewer elements, finding them one by one stalls the server as long as freeing them all
 
 
@@ -352,16 +353,16 @@ class _Planner(PagePlanner):
     def _too_big(self, info: KeyInfo, size: int) -> tuple[str, str] | None:
         """Return a finding's code and cause if freeing or archiving the key would stall the server, and else None."""
         key, kind, length = info
-        if groups := heavy_groups(self._keyspace, info):
-            if cause := stall_of_groups(self._keyspace, key, groups, is_emptied=self._in_chunks):
-                return "would-stall", cause
-            if self._options.archive and (consumers := max(group.consumers for group in groups)) > MOST_CONSUMERS:
-                return "would-stall", f"listing the {consumers:,} consumers of a group stalls the server"
+        if cause := self._stall_of_groups(info):
+            return "would-stall", cause
+        most_left_whole = FREED_AT_ONCE if self._options.method == "unlink" else _WORTH_CHUNKING - 1  # elements
         if kind == "string":
             at_once = size if length is None else length
+        elif kind not in _BUILT_IN_TYPES and size > LARGEST_GENTLE_FREE:
+            return "would-stall", f"a module may free its value of {format_size(size)} in one piece, which is a stall"
         elif not length:
             return None
-        elif length < _WORTH_CHUNKING and not self._in_chunks:
+        elif length <= most_left_whole and not self._in_chunks:
             at_once = size
         else:
             at_once = self._largest_element(key, kind, length, size)
@@ -373,6 +374,16 @@ class _Planner(PagePlanner):
             except ElementTooLarge as too_large:
                 return too_large.code, too_large.cause
         return None
+
+    def _stall_of_groups(self, info: KeyInfo) -> str:
+        """Return why freeing or archiving a stream's consumer groups would stall the server, or '' if it would not."""
+        if not (groups := heavy_groups(self._keyspace, info)):
+            return ""
+        if cause := stall_of_groups(self._keyspace, info.key, groups, is_emptied=self._in_chunks):
+            return cause
+        if self._options.archive and (consumers := max(group.consumers for group in groups)) > MOST_CONSUMERS:
+            return f"listing the {consumers:,} consumers of a group stalls the server"
+        return ""
 
     def _largest_element(self, key: bytes, kind: str, length: int, size: int) -> int:
         """Estimate the bytes of the largest element, in a key of `length` elements and `size` bytes.
