@@ -137,3 +137,39 @@ def test_a_set_that_is_scanned_in_one_piece_still_goes_in_batches(sandbox, tmp_p
     assert client(server).scard("k") == 600
     assert calls(server)["srem"] > 5
     assert calls(server)["sscan"] == 1
+
+
+@pytest.mark.parametrize("intset", [0, 100_000], ids=["table", "intset"])
+def test_a_lost_request_skips_nothing_when_the_application_removes_members_too(sandbox, intset):
+    server = sandbox.server(f"set-max-intset-entries {intset}")
+    fill(server, ("SADD", b"k"), 3000, lambda number: (number,))
+    with Proxy(server) as proxy:
+        proxy.cut_before("SREM", then=lambda: server.call("SREM", "k", *range(0, 1000, 10)))
+        assert run("trim", proxy, "--key", "k", "--drop-matching", "*[1-9]").code == 0
+    assert client(server).scard("k") == 200
+
+
+def test_method_unlink_frees_a_few_huge_elements_only_with_the_flag(server, db):
+    load_few_huge(db, "hash")
+    flags = ("--key", "k", "--method", "unlink")
+    assert "would-stall" in run("delete", server, *flags).findings
+    assert db.hlen("k") == 34
+    assert run("delete", server, *flags, "--allow-stall").code == 0
+
+
+def test_a_big_value_of_a_module_is_freed_only_with_the_flag(server, db):
+    if not server.client.offers("vadd"):
+        pytest.skip("this server has no module type")
+    for number in range(34):
+        server.call("VADD", "k", "VALUES", 2, 1, number, b"%d" % number + HUGE)
+    server.call("VADD", "small", "VALUES", 2, 1, 2, "a")
+    assert "would-stall" in run("delete", server, "--match", "*").findings
+    assert db.keys() == [b"k"]
+    assert run("delete", server, "--key", "k", "--allow-stall").code == 0
+
+
+def test_a_group_of_a_big_stream_is_dropped_without_the_flag(server, db):
+    load_few_huge(db, "stream")
+    db.xgroup_create("k", "g", "$")
+    assert run("trim", server, "--key", "k", "--drop-group", "g").code == 0
+    assert db.xinfo_groups("k") == []

@@ -85,6 +85,11 @@ class _PendingRemoval(KeyRemoval):
         """Always 'pending entries', as the name of what it removes."""
         return "pending entries"
 
+    @property
+    def frees_values(self) -> bool:
+        """Always false: the stream's entries stay."""
+        return False
+
     def outcome(self, batch: RemovalBatch, replies: list[Any]) -> tuple[int, int]:
         """Return (removed, left), counted in pending entries and groups, from the replies to XACK or XGROUP DESTROY."""
         return sum(replies), batch.length - sum(replies)

@@ -81,6 +81,11 @@ class KeyRemoval:
         return True
 
     @property
+    def frees_values(self) -> bool:
+        """Whether it removes the key's own elements, so that their size decides on a stall. True by default."""
+        return True
+
+    @property
     def read_length(self) -> Command:
         """The command that asks for the key's length."""
         return (LENGTH_COMMANDS[self.type], self.key)
@@ -110,6 +115,9 @@ class KeyRemoval:
         """Note that the key changed between the look and the write, and halve the next batch."""
         self.conflicts += 1
         self.batch_limit = max(1, self.batch_limit // 2)
+
+    def look_again(self) -> None:
+        """Forget what was read ahead, since the last batch may be incomplete. By default nothing is kept."""
 
     def give_up(self, code: str, severity: Severity, message: str, remedy: str = "") -> None:
         """End the removal from this key, with a finding that says why."""

@@ -115,7 +115,7 @@ class BatchRemover:
             exact = removal.type == "string" or removal.length <= _EXACT_UP_TO
             if size is not None and exact and size <= self.reader.budget.for_batch(removal.key):
                 removal.small_size = size
-            if mean > LARGEST_GENTLE_FREE and not self._allow_stall:
+            if mean > LARGEST_GENTLE_FREE and removal.frees_values and not self._allow_stall:
                 message = f"left in place: freeing elements of {format_size(mean)} stalls the server; add --allow-stall"
                 removal.give_up("would-stall", "critical", message)
 
@@ -290,6 +290,7 @@ class BatchRemover:
         """Find out which batches without a reply were carried out, and count those in their removals.
 
         Any archive is told which have gone. Then `after_write` runs for each written batch that has not had it yet.
+        No cursor moves on, since it may be the application that has removed elements.
         """
         if self._archiver:
             outcomes = zip(self._unconfirmed, self._archiver.resolve_unconfirmed(), strict=False)
@@ -298,7 +299,7 @@ class BatchRemover:
             removed = [removal.removed_after_lost_reply(batch) for removal, batch in self._unconfirmed]
         for (removal, batch), count in zip(self._unconfirmed, removed, strict=False):
             if count is not None and batch.write.writes:
-                _advance(removal, batch, count, batch.length - count, complete=count == batch.count)
+                _advance(removal, batch, count, batch.length - count, complete=False)
                 self._written.append((removal, batch))
         self._unconfirmed = []
         self._look_after_writes(keyspace)
@@ -366,7 +367,7 @@ def _account(removal: KeyRemoval, batch: RemovalBatch, replies: list[int]) -> No
 def _advance(removal: KeyRemoval, batch: RemovalBatch, removed: int, length: int, *, complete: bool = True) -> None:
     """Update a removal's counts, cursor and `done` after a batch that took `removed` elements and left `length`.
 
-    Give it up if the key grows faster than it shrinks. `complete` is false if the server skipped some of the writes.
+    Give it up if the key grows faster than it shrinks. `complete` is false if some of the writes may not have run.
     """
     removal.removed += removed
     removal.worked += max(removed, batch.weight, 1)
@@ -378,6 +379,8 @@ def _advance(removal: KeyRemoval, batch: RemovalBatch, removed: int, length: int
     if complete:
         removal.cursor = batch.cursor
         removal.done = batch.last
+    else:
+        removal.look_again()
     # A key that appears under the same name from now on is the application's.
     removal.done |= removal.deleted
     if not removal.done and removal.removed > 2 * max(removal.goal, 1000):

@@ -63,6 +63,10 @@ class ScanRemoval(KeyRemoval):
         batch.last = finished and cursor == b"0" and not self.whole
         return batch
 
+    def look_again(self) -> None:
+        """Drop the kept rest of an overlong page, so that the page is scanned again."""
+        self._rest = None
+
     @property
     def _reads_first(self) -> bool:
         """Whether the elements are read before they go, as for an archive."""
