@@ -268,3 +268,16 @@ def test_a_playbook_of_remedies_holds_no_secret(server, db, tmp_path):
     written = (tmp_path / "cure.yml").read_text()
     assert "By hand: remedis trim" in written
     assert server.password not in written
+
+
+def test_checks_of_the_sample_do_not_pass_without_one(sandbox, doctor):
+    server = sandbox.server('rename-command SCAN ""', "maxmemory 1gb", "maxmemory-policy allkeys-lru")
+    server.call("SET", "order", 1)
+    findings = doctor([server]).result["findings"]
+    unchecked = {finding["subject"] for finding in findings if finding["code"] == "not-checked"}
+    assert {"TTLs", "lengths of TTLs", "eviction policy", "streams", "sets"} <= unchecked
+
+
+def test_a_primary_that_lacks_its_replicas_is_found_without_config(sandbox, doctor):
+    server = sandbox.server('rename-command CONFIG ""', "min-replicas-to-write 1")
+    assert doctor([server]).findings["writes-refused"]["severity"] == "critical"

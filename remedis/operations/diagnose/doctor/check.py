@@ -39,6 +39,7 @@ class CheckContext:
     samples: list[KeySample] = field(default_factory=list)  # one for each database, once the keys have been sampled
     found: list[Finding] = field(default_factory=list)  # by the checks so far
     metrics: dict[str, float] = field(default_factory=dict)
+    is_sampled: bool = False  # whether `samples` has every database
 
     @property
     def server(self) -> ReadOnlyServer:
@@ -91,6 +92,17 @@ class CheckContext:
         if cluster not in examiners:
             examiners.setdefault(cluster, self._first_node())
         return examiners[cluster] is self.context.host
+
+    def each_sample(self) -> Iterator[KeySample]:
+        """Yield the samples of keys. Then raise Failure if a database was not sampled, so that no check passes unseen.
+
+        On a replica, raise NotApplicable.
+        """
+        if not self.is_primary:
+            raise NotApplicable
+        yield from self.samples
+        if not self.is_sampled:
+            raise Failure("its keys could not be sampled")
 
     def finding(self, code: str, severity: Severity, subject: str, message: str, task: str, **flags: object) -> Finding:
         """Return a finding whose remedy is this task, with these flags, on the examined server."""

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from remedis.core.globs import compile_glob
 from remedis.core.results import Finding, Severity
@@ -31,9 +31,7 @@ def missing_ttls(check: CheckContext) -> Iterator[Event]:
 
     It judges the sampled keys of a primary, and raises NotApplicable on a replica.
     """
-    if not check.is_primary:
-        raise NotApplicable
-    for sample in check.samples:
+    for sample in check.each_sample():
         for name, keys in sample.families.items():
             lasting = [key for key in keys if key.ttl < 0]
             if name == OTHERS or len(keys) < _LEAST_FAMILY or not lasting:
@@ -55,7 +53,8 @@ def eviction(check: CheckContext) -> Iterator[Event]:
         raise NotApplicable
     databases = check.server.databases().values()
     keys, with_ttl = (sum(int(fields[name]) for fields in databases) for name in ("keys", "expires"))
-    queue = _a_queue(check)
+    is_stuck = memory.policy.startswith("volatile") and with_ttl < keys / 100
+    queue = _a_queue(check, check.samples if is_stuck else check.each_sample())
     if memory.policy.startswith("allkeys") and queue:
         safe = memory.policy.replace("allkeys", "volatile") if with_ttl > keys / 2 else "noeviction"
         message = (
@@ -71,7 +70,7 @@ def eviction(check: CheckContext) -> Iterator[Event]:
             only=True,
             set=[f"maxmemory-policy={safe}"],
         )
-    elif memory.policy.startswith("volatile") and with_ttl < keys / 100:
+    elif is_stuck:
         severity: Severity = "warning" if memory.used >= memory.limit / 2 else "info"
         message = (
             f"{memory.policy} evicts only keys with a TTL, and {with_ttl:,} of {keys:,} have one, so a full "
@@ -154,12 +153,12 @@ def expire_family(check: CheckContext, sample: KeySample, name: bytes, ttl: str,
     )
 
 
-def _a_queue(check: CheckContext) -> tuple[bytes, Shape] | None:
+def _a_queue(check: CheckContext, samples: Iterable[KeySample]) -> tuple[bytes, Shape] | None:
     """Return the name and shape of a key that holds a job queue's jobs, or None if none is found.
 
     It looks at one sampled key of each family. Outside a cluster, it also asks TYPE for well-known names of queues.
     """
-    for sample in check.samples:
+    for sample in samples:
         candidates = [(keys[0].name, keys[0].type) for keys in sample.families.values()]
         if not check.member.nodes:
             types = sample.server.each(("TYPE",), TELLTALE_KEYS)

@@ -43,6 +43,7 @@ def sampled_keys(check: CheckContext) -> Iterator[Event]:
         yield from _big_keys(check, sample, may_read_keys)
         if may_read_keys:
             yield from sizer.findings(check.context.host.name)
+    check.is_sampled = True
     if sizes and not may_read_keys and not has_memory_usage(check.server):
         raise Failure("without MEMORY USAGE, looking for big keys resets idle times; --allow-touch accepts that")
 

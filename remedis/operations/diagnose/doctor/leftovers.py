@@ -1,13 +1,13 @@
 """Checks that look inside streams and sets, for what applications leave behind."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from remedis.core.errors import Failure
 from remedis.core.results import Finding
 from remedis.core.text import count, show
 from remedis.core.units import format_duration, format_size
 from remedis.framework.events import Event, Progress
-from remedis.operations.diagnose.doctor.check import CheckContext, NotApplicable
+from remedis.operations.diagnose.doctor.check import CheckContext
 from remedis.operations.diagnose.doctor.sample import KeySample, SampledKey
 from remedis.toolkit.advice.queues import shape_of
 from remedis.toolkit.keys.families import family_of
@@ -33,7 +33,7 @@ def streams(check: CheckContext) -> Iterator[Event]:
     It looks at the largest sampled streams of a primary, and raises NotApplicable on a replica.
     """
     unread = 0
-    for sample in _samples(check):
+    for sample in check.each_sample():
         reader = ValueReader(sample.server)
         for key in sample.largest(_MOST_STREAMS, "stream"):
             if not _may_read(check, sample, key):
@@ -57,7 +57,7 @@ def dangling_members(check: CheckContext) -> Iterator[Event]:
     It looks at the largest sampled sets of a primary, and raises NotApplicable on a replica.
     """
     unread = 0
-    for sample in _samples(check):
+    for sample in check.each_sample():
         for key in sample.largest(_MOST_SETS, "set", "zset"):
             if key.size < _LEAST_SET_SIZE or shape_of(key.name, key.type):
                 continue
@@ -68,13 +68,6 @@ def dangling_members(check: CheckContext) -> Iterator[Event]:
             yield Progress("looking at sets")
     if unread:
         raise Failure(f"a look inside {count(unread, 'idle set')} would reset idle times; --allow-touch accepts that")
-
-
-def _samples(check: CheckContext) -> Sequence[KeySample]:
-    """Return the samples of keys, or raise NotApplicable on a replica."""
-    if not check.is_primary:
-        raise NotApplicable
-    return check.samples
 
 
 def _may_read(check: CheckContext, sample: KeySample, key: SampledKey) -> bool:

@@ -8,7 +8,7 @@ from remedis.core.results import Finding, Severity
 from remedis.core.text import show
 from remedis.core.units import format_duration, format_size
 from remedis.framework.events import Event
-from remedis.operations.diagnose.doctor.check import CheckContext, NotApplicable
+from remedis.operations.diagnose.doctor.check import CheckContext
 from remedis.operations.diagnose.doctor.families import expire_family
 from remedis.operations.diagnose.doctor.sample import KeySample, SampledKey
 from remedis.toolkit.advice.queues import shape_of
@@ -31,9 +31,7 @@ def lengths(check: CheckContext) -> Iterator[Event]:
 
     It judges the sampled keys of a primary, without those of job queues. On a replica, raise NotApplicable.
     """
-    if not check.is_primary:
-        raise NotApplicable
-    for sample in check.samples:
+    for sample in check.each_sample():
         for name, keys in sample.families.items():
             timed = [key for key in keys if key.ttl >= 0]
             if name == OTHERS or len(timed) < _LEAST_SAMPLED:

@@ -82,9 +82,12 @@ def _memory(check: CheckContext) -> Iterator[Finding]:
 
 
 def _replicas(check: CheckContext) -> Iterator[Finding]:
-    """Yield a finding if a primary has fewer good replicas than min-replicas-to-write."""
+    """Yield a finding if a primary has fewer good replicas than min-replicas-to-write.
+
+    INFO shows their number only while that setting is on. So where CONFIG is hidden, it is known to be at least 1.
+    """
     good = check.member.replication.get("min_slaves_good_slaves")
-    if check.is_primary and good and int(good) < int(needed := check.server.setting("min-replicas-to-write") or 0):
+    if check.is_primary and good and int(good) < int(needed := check.server.setting("min-replicas-to-write") or 1):
         message = (
             f"it takes writes only with {needed} replicas in step, and has {good}. Bring them back. The remedy lets it "
             "take writes until then, which a failure could lose"
