@@ -343,3 +343,10 @@ def test_from_a_host_outside_the_selected_groups_is_a_failure(sandbox):
     model, other = sandbox.server(f"user app on >{OLD} ~* +get"), sandbox.server()
     assert run(sandbox, [model, other], {}, "--from", model.name, "--limit", other.name).code == 1
     assert run(sandbox, [model, other], {}, "--from", model.name).code == 0
+
+
+def test_from_an_address_outside_the_selected_groups_is_a_failure(sandbox):
+    model, other = sandbox.server(f"user app on >{OLD} ~* +get"), sandbox.server()
+    flags = ["--from", f"127.0.0.1:{model.port}"]
+    assert run(sandbox, [other], {}, *flags).code == 1
+    assert run(sandbox, [model, other], {}, *flags).code == 0

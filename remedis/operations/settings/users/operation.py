@@ -125,12 +125,13 @@ class Users(Operation[Action], _Source):
         """Return the wanted users of each server, replicas first. A user that is to be removed maps to None.
 
         While a member is down or loading, the users only gain passwords and rights, and none is removed.
-        Raise Failure if the --from host does not answer, or is an unselected host of another group.
+        Raise Failure if the --from host does not answer, or is seen to be in none of the selected groups.
         Also raise it if a server would refuse the rules.
         """
         source = group.find(self.source) if self.source else None
         if self.source and not source:
-            if self.source in context.fleet.names and self.source not in context.run.selection:
+            elsewhere = {*context.run.selection} - {*group.members, *(each.name for each in group.sentinels)}
+            if not elsewhere or (self.source in context.fleet.names and self.source not in elsewhere):
                 raise Failure(f"{self.source} is not in this group, and --from copies users only within one")
             return {}
         if source and not source.connection:
