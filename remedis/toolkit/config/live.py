@@ -15,12 +15,14 @@ from remedis.toolkit.keys.headroom import Memory, evictable_keys
 BACKLOG = "repl-backlog-size"
 MEMORY_SETTINGS = ("maxmemory", "maxmemory-policy", BACKLOG)
 PORTS = ("port", "tls-port")
+DATA_PLACES = ("dir", "dbfilename")
 
 
 def stops_writes_after_failed_save(settings: Mapping[str, str]) -> bool:
     """Return whether a server with these settings refuses writes after a failed snapshot."""
     has_save_points = bool(settings.get("save", "").strip('" '))
-    return has_save_points and settings.get("stop-writes-on-bgsave-error", "").lower() == "yes"
+    # The server refuses a word such as `false`, which must not pass for `no`.
+    return has_save_points and settings.get("stop-writes-on-bgsave-error", "no").lower() != "no"
 
 
 def read_live(server: ReadOnlyServer, names: Iterable[str]) -> dict[str, str]:
@@ -50,9 +52,9 @@ def require_room(server: ReadOnlyServer, changes: Sequence[Change]) -> None:
     memory = Memory.of(server)
     try:
         limit = parse_size(new.get("maxmemory", str(memory.limit)))
-        growth = _backlog_growth(server, new.get(BACKLOG), is_limit_lower=0 < limit < (memory.limit or inf))
     except ValueError:
-        return  # the server will refuse it
+        return  # the server will refuse it, before the other two are set
+    growth = _backlog_growth(server, new.get(BACKLOG), is_limit_lower=0 < limit < (memory.limit or inf))
     then = replace(memory, limit=limit, policy=new.get("maxmemory-policy", memory.policy))
     # A cache that evicts stays just below its limit, so the next few writes would pass it.
     if then.room == 0 and _can_evict(server, memory) and not _can_evict(server, then):
@@ -80,12 +82,12 @@ def setting_order(name: str, before: str, after: str) -> int:
 
     A server acts on each value at once. So a higher maxmemory comes before the policy, and a lower one after it.
     The backlog comes after both, since Redis 6.2 allocates it at once.
-    A new dir is first, since an AOF or a snapshot that starts in the old one cannot be finished.
+    A new dir or dbfilename is first, since an AOF or a snapshot must not start in the old place.
     A port is closed after all else, since the one that replaces it may be refused.
     """
     if name in PORTS and after == "0":
         return 3
-    if name == "dir":
+    if name in DATA_PLACES:
         return -2
     if name != "maxmemory":
         return 2 if name == BACKLOG else 0
@@ -104,7 +106,10 @@ def _backlog_growth(server: ReadOnlyServer, new_size: str | None, *, is_limit_lo
     """
     replication = server.info("replication")
     old = int(replication.get("repl_backlog_size", 0))
-    size = old if new_size is None else parse_size(new_size)
+    try:
+        size = parse_size(new_size or str(old))
+    except ValueError:
+        size = old  # the server will refuse it
     if size <= old and not (is_limit_lower and replication.get("repl_backlog_active") == "1"):
         return 0
     return max(0, size - int(server.info("memory").get("mem_replication_backlog", 0)))

@@ -107,3 +107,10 @@ def test_undo_does_not_stop_writes_while_the_snapshot_still_fails(sandbox):
 def test_first_save_points_get_a_warning_if_a_failed_snapshot_would_stop_writes(sandbox, line, is_warned):
     plan = remedis("harden", "--url", sandbox.server(line).url, "--only", "--set", "save=3600 1", "--check")
     assert ("refuses all writes" in " ".join(plan.text.split())) == is_warned
+
+
+def test_a_mistyped_no_does_not_let_save_points_stop_writes(sandbox):
+    fail_a_snapshot(server := sandbox.server('save ""'))
+    settings = ["--set", "stop-writes-on-bgsave-error=false", "--set", "save=3600 1"]
+    assert remedis("harden", "--url", server.url, "--only", *settings).code == 1
+    assert client(server).set("order", 1)

@@ -206,3 +206,22 @@ def test_a_flag_that_a_hidden_config_defeats_fails_the_host(sandbox, flags):
     outcome = harden(Fleet(sandbox, "plain", 0, ['rename-command CONFIG ""']), flags=flags)
     assert outcome.code == 1
     assert flags[0] in outcome.findings["config-hidden"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("harmful", "mistyped"),
+    [("maxmemory=2mb", "repl-backlog-size=1mbb"), ("min-replicas-to-write=1", "min-replicas-max-lag=10s")],
+)
+def test_a_mistyped_value_does_not_switch_off_the_check_of_another(sandbox, harmful, mistyped):
+    fleet = Fleet(sandbox, "plain", 0, ["maxmemory-policy allkeys-lru"])
+    db = client(fleet.servers[0])
+    db.mset({f"k{number}": b"x" * 50_000 for number in range(100)})
+    assert harden(fleet, harmful, mistyped).code == 1
+    assert db.set("order", 1)
+    assert db.dbsize() == 101
+
+
+def test_masterauth_does_not_copy_a_password_that_the_same_run_replaces(sandbox):
+    fleet = Fleet(sandbox, "plain", 0, ['masterauth ""'])
+    assert harden(fleet, "requirepass=next-Pw", flags=["--masterauth"]).code == 1
+    assert fleet.servers[0].client.setting("masterauth") == ""

@@ -1,5 +1,7 @@
 """Two listed servers on one machine that share a folder or a config file."""
 
+import pytest
+
 from tests.support.fleets import Fleet
 from tests.support.servers import client
 
@@ -88,3 +90,11 @@ def test_a_live_value_is_not_saved_in_a_shared_config_file(sandbox):
     fleet.servers[0].call("CONFIG", "SET", "maxmemory", "64mb")
     assert fleet.run("harden", "--limit", "cache-1", "--only", "--set", "maxmemory=64mb").code == 1
     assert "maxmemory" not in fleet.servers[0].config_file.read_text()
+
+
+@pytest.mark.parametrize("place", ["dir=/no/such/folder", "dbfilename=own/dump.rdb"])
+def test_snapshots_do_not_start_over_a_neighbours_dump_if_their_own_place_is_refused(sandbox, place):
+    is_protected = sandbox.server().client.setting("enable-protected-configs")
+    fleet = in_one_folder(sandbox, *["enable-protected-configs yes"] * bool(is_protected))
+    assert fleet.run("harden", "--limit", "b", "--only", "--set", "save=60 1", "--set", place).code == 1
+    assert not fleet.servers[1].client.setting("save")

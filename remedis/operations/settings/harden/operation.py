@@ -55,7 +55,15 @@ from remedis.toolkit.config.borrowed import SETTINGS_TURN, GiveBack, still_borro
 from remedis.toolkit.config.files import ConfigFiles
 from remedis.toolkit.config.goals import BASELINE, Goal, goals_for, read_settings, shown
 from remedis.toolkit.config.ledger import HardenRecord, Undo
-from remedis.toolkit.config.live import MEMORY_SETTINGS, PORTS, read_live, require_room, set_live, setting_order
+from remedis.toolkit.config.live import (
+    DATA_PLACES,
+    MEMORY_SETTINGS,
+    PORTS,
+    read_live,
+    require_room,
+    set_live,
+    setting_order,
+)
 
 
 @dataclass
@@ -329,6 +337,7 @@ class Harden(Operation[HardenWork]):
         """With --masterauth, yield a goal that sets an empty masterauth to the server's requirepass.
 
         Without a requirepass, use our own password if we log in as the default user. Otherwise raise Failure.
+        Also raise it if `goals` changes requirepass, since the copy would be outdated at once.
         A masterauth that an earlier run has left unsaved gets a goal too. Yield nothing if `goals` has one for it.
         """
         if not self.masterauth or any(canonical(goal.name) == "masterauth" for goal in goals):
@@ -340,6 +349,8 @@ class Harden(Operation[HardenWork]):
             accepted = None if context.host.endpoint.username else context.server.link.password
             if not (password := current_requirepass(context.server) or accepted):
                 raise Failure("it has no requirepass to copy; set masterauth and masteruser in its redis_config")
+            if any(goal.name == "requirepass" and not goal.met_by(password) for goal in goals):
+                raise Failure("--masterauth would copy the password that this run replaces; use --set masterauth")
             yield Goal("masterauth", password, exact=True)
 
     def _split_by_restart(
@@ -513,8 +524,11 @@ def _held_back_by(refused: str) -> dict[str, str]:
     """Return the settings that must stay as they are once the server has refused this one, each with the reason.
 
     The memory settings were found safe only together, and so were the ports.
+    Saving was found safe only in the new place, since the old one may be a neighbour's.
     """
-    names = next((together for together in (MEMORY_SETTINGS, PORTS) if refused in together), ())
+    names: Sequence[str] = next((together for together in (MEMORY_SETTINGS, PORTS) if refused in together), ())
+    if refused in DATA_PLACES:
+        names = (*DATA_PLACES, "save", "appendonly")
     return dict.fromkeys(names, f"left as it is, since {refused} was refused")
 
 

@@ -17,7 +17,8 @@ _ADDRESS = ("port", "tls-port", "bind")
 def require_replicas(server: ReadOnlyServer, changes: Sequence[Change]) -> None:
     """Raise Failure if a new min-replicas-to-write or min-replicas-max-lag would make a primary refuse writes."""
     new = {change.subject: str(change.after) for change in changes if change.subject in _SETTINGS}
-    if not new or not all(map(str.isdecimal, new.values())):  # the server will refuse anything else
+    new = {name: value for name, value in new.items() if value.isdecimal()}  # the server will refuse anything else
+    if not new:
         return
     replication = server.info("replication")
     # An empty server is being set up, and its replicas may be yet to come.
