@@ -53,3 +53,16 @@ def test_a_key_that_has_changed_fails_the_run(planned):
     target, plan = planned
     target.set("old", 2)
     assert remedis("apply", plan, "--yes", "--json").findings["conflict"]["subject"] == "old"
+
+
+def test_a_key_that_has_become_too_big_to_replace_fails_the_run(sandbox, server, db, tmp_path):
+    target = sandbox.server()
+    db.mset({"old": 1, "new": 2})
+    target.call("SET", "old", 1)
+    plan = tmp_path / "plan"
+    words = ["copy", "--url", server.url, "--to", target.url, "--match", "*", "--replace"]
+    remedis(*words, "--allow-touch", "--save-plan", plan)
+    target.call("SETRANGE", "old", 33 * 2**20, "x")
+    outcome = remedis("apply", plan, "--yes", "--json")
+    assert outcome.code == 1
+    assert outcome.findings["would-stall"]["subject"] == "old"

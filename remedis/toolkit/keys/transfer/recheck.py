@@ -21,7 +21,7 @@ def outside_the_plan(
     context: PlanContext,
     keys_of: Callable[[Any], Sequence[bytes]] = lambda work: work.keys,
 ) -> Iterator[Finding | Progress]:
-    """Yield a critical finding for each key in a new plan's steps or conflicts that the approved plan lacks.
+    """Yield a critical finding for each key that a new plan would write or fails on, and the approved plan lacks.
 
     No step is passed on, so nothing is written. `keys_of` gives the keys of a step's work.
     """
@@ -33,6 +33,6 @@ def outside_the_plan(
             keys = keys_of(event.work)
             for key in sorted(set(keys) - context.approved.listed(keys, context.database)):
                 yield Finding("plan-outdated", "critical", show(key), _OUTDATED)
-        elif isinstance(event, Finding) and event.code == "conflict":
+        elif isinstance(event, Finding) and event.severity == "critical":
             is_listed = context.approved.listed([parse_name(event.subject)], context.database)
             yield from () if is_listed else [event]
