@@ -431,3 +431,51 @@ def test_a_follow_without_end_names_a_key_that_the_target_protects(sandbox, serv
     finally:
         process.terminate()
     assert finish(process).findings["protected"]["subject"] == "billing"
+
+
+@pytest.mark.parametrize(
+    ("write", "flushed_before", "has_replica"),
+    [
+        (("XADD", "stream:0", "*", "f", "v"), "XSETID", True),
+        (("HSET", "hash:0", 0, "new"), "hash:0", True),
+        (("ZPOPMIN", "zset:0"), "ZADD", True),
+        (("ZPOPMIN", "zset:0"), "ZADD", False),
+    ],
+    ids=["stream in place", "hash in place", "whole key", "whole key by scan"],
+)
+def test_a_flush_in_the_middle_of_a_big_key_takes_nothing_from_its_copy(
+    sandbox, server, db, target, write, flushed_before, has_replica
+):
+    def flush():
+        if replica:
+            replica.process.send_signal(signal.SIGSTOP)  # so that its stream shows the flush late
+            threading.Timer(0.7, replica.process.send_signal, [signal.SIGCONT]).start()
+        db.flushall()
+        if replica:
+            db.zadd("zset:0", {"anew": 1})  # as a busy application would
+
+    replica = sandbox.replica(server) if has_replica else None
+    name, key = write[:2]
+    db.mset({"a": 1, "b": 2})
+    if name == "XADD":
+        db.eval("for i = 1, 1200 do redis.call('XADD', KEYS[1], '*', 'f', 'v') end", 1, key)
+    else:
+        fill(server, ("HSET" if name == "HSET" else "ZADD", key), 1200, lambda number: (number, number))
+    if replica:
+        await_replicas(server)
+    with Proxy(target) as proxy, following(server, proxy) as process:
+        await_equal(db, client(target), process)
+        proxy.before(flushed_before, flush)
+        db.execute_command(*write)
+        assert finish(process).code == 1
+    assert target.call({"XADD": "XLEN", "HSET": "HLEN", "ZPOPMIN": "ZCARD"}[name], key) >= 1200
+
+
+def test_a_copy_that_is_too_big_to_remove_goes_in_a_later_run_with_the_flag(server, db, target):
+    db.mset({"a": 1, "b": 2})
+    db.setrange("big", 33 * 2**20, "x")
+    assert copy(server, target, *UNTIL_QUIET).code == 0
+    db.delete("big")
+    assert "would-stall" in copy(server, target, *UNTIL_QUIET).findings
+    assert copy(server, target, *UNTIL_QUIET, "--allow-stall").code == 0
+    assert not client(target).exists("big")

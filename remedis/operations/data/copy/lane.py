@@ -40,7 +40,7 @@ class Lane:
         self.reader = KeyReader(source.keyspace, allow_stall=sink.options.allow_stall)
         self.sink = sink
         self.claims = claims
-        self._guard = guard
+        sink.guard = guard
 
     def carry_over(
         self, changed: Changed, *, with_big_keys: bool = False, removes: bool = False
@@ -58,15 +58,17 @@ class Lane:
             absent.difference_update(keys)
             if protected := self.sink.context.protected:
                 yield from map(protected_finding, filter(protected.fullmatch, keys))
-            self._guard()
+            self.sink.guard()
             if isinstance(found, KeyPage) or with_big_keys:
                 later += yield from self._write(self.sink.plan(found, self.claims))
             elif not (yield from self._patch(found, changed[found.key])):
                 later.append(found.key)
         if removes and (departed := list(self.claims.of(sorted(absent)))):
-            self._guard()
-            busy = yield from self._write(self.sink.plan_removal(departed, self.claims))
-            self.claims.forget(sorted(set(departed).difference(busy)))
+            self.sink.guard()
+            yield from self._write(self.sink.plan_removal(departed, self.claims))
+            # A copy that could not be removed is still ours, so that a later pass tries again.
+            staying = self.sink.reader.existing([key for key in departed if not self.sink.context.protects(key)])
+            self.claims.forget(sorted(set(departed) - staying))
         return later
 
     def _write(self, planned: Planned) -> Generator[Event, None, list[bytes]]:

@@ -85,6 +85,7 @@ class Patch:
         keyspace = self._keyspace
         builder = self._sink.builder
         ours, theirs = self._source.stream_state() or {}, self._held.stream_state() or {}
+        self._sink.guard()
         if self._groups not in (digest_of_groups(theirs), GROUPS_IN_FLUX):
             return False
         if id_order(theirs["last_id"]) > id_order(ours["last_id"]) or theirs["last_id"] == MAX_ID:
@@ -118,7 +119,10 @@ class Patch:
         """Record the key's next digest in the journal, send `writes` to the target, and return the progress.
 
         `old` are the elements that the writes overwrite or remove, and `new` those that they put in.
+        Before any element is lost, the sink's guard raises if the source has been flushed since the patch began.
         """
+        if old:
+            self._sink.guard()
         contents = Digest(self._source.type, self._contents).remove(old).add(new).value
         self._intend(contents, self._expires_at, self._groups)
         self._keyspace.pipeline(writes)

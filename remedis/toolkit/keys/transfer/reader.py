@@ -296,6 +296,10 @@ class LiveKey(WholeKey):
         self._watched_entry = self._first_entry()
         return lambda: transaction.commit([]) is None
 
+    def is_gone(self) -> bool:
+        """Ask the server whether the key has been removed."""
+        return not self.reader.existing([self.key])
+
     def begins_as_watched(self) -> bool:
         """Read the stream's first entry again, and return whether `watch` saw the same. False for any other type."""
         return bool(self._watched_entry) and self._watched_entry == self._first_entry()

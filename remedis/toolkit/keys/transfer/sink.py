@@ -114,6 +114,8 @@ class KeyspaceSink:
         self.budget = self.reader.values.budget
         self.swapper = PageSwapper(keyspace, self.budget)
         self.headroom = Headroom(keyspace)
+        # Called between reading a big key of the source and changing the target's. It raises to stop that write.
+        self.guard: Callable[[], None] = lambda: None
         self._clocks = clocks or Clocks.between(None, keyspace)
         # What a source gives is first put on the target's clock.
         self._all_ttls = replace(self._clocks, shift=0) if options.keep_ttls else None
@@ -414,6 +416,10 @@ class AdaptedKey(WholeKey):
         has_changed = self._source.watch()
         self.expires_at = self._sink.on_its_clock(self._source.expires_at)
         return has_changed
+
+    def is_gone(self) -> bool:
+        """Return whether the source no longer has the key."""
+        return self._source.is_gone()
 
     def begins_as_watched(self) -> bool:
         """Return whether the source's key is a stream whose first entry is still the one that `watch` saw."""

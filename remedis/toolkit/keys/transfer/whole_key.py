@@ -54,6 +54,10 @@ class WholeKey(ABC):
         """
         return lambda: False
 
+    def is_gone(self) -> bool:
+        """Return whether the source no longer has the key. False by default."""
+        return False
+
     def begins_as_watched(self) -> bool:
         """Return whether this is a stream whose first entry is still the one that `watch` saw. False by default."""
         return False

@@ -252,6 +252,7 @@ class KeyWrite(Write):
                 changed = has_changed()
                 if changed and not (yield from self._is_usable_after_change(source, draft)):
                     continue
+                self.sink.guard()
                 if draft.exists and (yield from self._publish(draft)):
                     yield from self._losses(source, draft, changed=changed)
                 return
@@ -266,12 +267,15 @@ class KeyWrite(Write):
         """Return whether a draft may take the key's place although its source was written while it was read.
 
         WATCH does not tell a new element from a new value, so the draft may mix two. A list or string is never usable.
-        Others are usable with --follow, or if DUMP read them. So is a stream whose second read gives the same entries.
+        Others are usable if DUMP read them, or with --follow unless the key is gone, which cuts the read short.
+        So is a stream whose second read gives the same entries.
         """
         if source.type in _IN_PLACES:
             return False
-        if self._claims.follows or source.is_opaque:  # the change comes next, or one command has read it all
+        if source.is_opaque:  # one command has read it all
             return True
+        if self._claims.follows:  # the change comes next
+            return not source.is_gone()
         try:
             return source.begins_as_watched() and draft.digest.value == (
                 yield from self.sink.digest_of_contents(source)
