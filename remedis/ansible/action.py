@@ -1,6 +1,6 @@
 """The action plug-in behind every module of the collection. It runs on the control machine."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from importlib import import_module
 from pathlib import Path
@@ -9,6 +9,7 @@ from typing import Any
 from ansible import constants, context
 from ansible.errors import AnsibleError
 from ansible.parsing.mod_args import ModuleArgsParser
+from ansible.playbook.conditional import Conditional
 from ansible.plugins.action import ActionBase
 
 from remedis.ansible.step import SHARED_OPTIONS, Answer, HostStep, take_turn
@@ -42,6 +43,7 @@ class TaskAction(ActionBase):  # type: ignore[misc]
         """Run the task for this host, and return Ansible's result. A UsageError or a Failure gives a failed result.
 
         The result keeps its diff only under Ansible's --diff. Each call counts as one more attempt at the step.
+        The step's changed_when and failed_when are applied to it.
         """
         super().run(tmp, task_vars)
         self._vars = task_vars or {}
@@ -50,7 +52,30 @@ class TaskAction(ActionBase):  # type: ignore[misc]
             answer = take_turn(self._step(), Path(constants.DEFAULT_LOCAL_TMP), self._step_id())
         except (UsageError, Failure) as error:
             return {"changed": False, "failed": True, "msg": hide_secrets(str(error))}
-        return {name: value for name, value in answer.items() if name != "diff" or self._task.diff}
+        answer = {name: value for name, value in answer.items() if name != "diff" or self._task.diff}
+        if answer["unfinished"] or not answer["skipped"]:
+            self._apply_conditions(answer)
+        return answer
+
+    def _apply_conditions(self, answer: Answer) -> None:
+        """Set `changed` and `failed` in the answer, as changed_when and failed_when say. A bad condition fails it.
+
+        Ansible itself does not test them on a result that has the field `skipped`, even if that is false.
+        """
+        task = self._task
+        for field, conditions in (("changed", task.changed_when), ("failed", task.failed_when)):
+            if not conditions:
+                continue
+            registered = {task.register: _never_rendered(answer, self._templar)} if task.register else {}
+            templar = self._templar.copy_with_new_env(available_variables={**self._vars, **registered})
+            try:
+                answer[field] = self._conditions_hold(conditions, templar)
+            except AnsibleError as error:
+                answer.update(failed=True, msg=hide_secrets(f"{field}_when: {error}"))
+                break
+            if field == "failed":
+                answer["failed_when_result"] = answer["failed"]
+        answer["skipped"] &= not answer["failed"]
 
     def _step(self) -> HostStep:
         """Return this host's HostStep: the operation, the settings and the fleet, made from Ansible's task.
@@ -142,7 +167,7 @@ class TaskAction(ActionBase):  # type: ignore[misc]
         """Return the operation that this step would run on the host `name`, or None if it is skipped or not known."""
         templar = self._templar_of(name)
         try:
-            if not all(self._conditions_hold(entry, templar) for entry in self._lineage()):
+            if not all(self._conditions_hold(entry.when, templar) for entry in self._lineage()):
                 return None
             # The rest comes from module_defaults, and is taken to be the same on all hosts.
             defaults = {key: value for key, value in self._task.args.items() if key not in self._written}
@@ -154,9 +179,17 @@ class TaskAction(ActionBase):  # type: ignore[misc]
         except (AnsibleError, UsageError, TypeError, ValueError):
             return None
 
-    @staticmethod
-    def _conditions_hold(entry: Any, templar: Any) -> bool:
-        """Return whether all `when` conditions of an entry hold, in old and new releases of Ansible."""
+    def _conditions_hold(self, conditions: Sequence[Any], templar: Any) -> bool:
+        """Return whether all these conditions hold, in old and new releases of Ansible."""
         if hasattr(templar, "evaluate_conditional"):  # since ansible-core 2.19
-            return all(map(templar.evaluate_conditional, entry.when))
-        return bool(entry.evaluate_conditional(templar, templar.available_variables))
+            return all(map(templar.evaluate_conditional, conditions))
+        conditional = Conditional(loader=self._loader)
+        conditional.when = conditions
+        return bool(conditional.evaluate_conditional(templar, templar.available_variables))
+
+
+def _never_rendered(answer: Answer, templar: Any) -> Any:
+    """Return the answer in a form whose text, such as a key's value, Ansible does not take for a template."""
+    if hasattr(templar, "evaluate_conditional"):  # since ansible-core 2.19, plain text is none
+        return answer
+    return import_module("ansible.utils.unsafe_proxy").wrap_var(answer)

@@ -36,6 +36,8 @@ from remedis.runner.settings import Settings
 _SET_BY_ANSIBLE = ("inventory", "url", "vault_password_file", "ask_vault_pass", "check", "save_plan", "yes")
 SHARED_OPTIONS = [name for name in Settings.model_fields if name not in _SET_BY_ANSIBLE]
 _GROUP_SCOPES = (Scope.GROUP, Scope.ANY_GROUP)
+# A later step may remove what these were to copy, check or move away from. So they fail if they run out of time.
+_MUST_FINISH = ("apply", "backup", "compare", "copy", "failover", "remove-node", "restore", "split")
 
 Answer = dict[str, Any]  # what a module returns to Ansible
 
@@ -208,8 +210,14 @@ class _Turn(OneTask):
         return {host.name: results for host, results in by_host.items()}
 
     def _as_answer(self, results: list[Result], report: Report) -> Answer:
-        """Return a host's results for Ansible, with the run's tables, warnings and diff, and without secrets."""
+        """Return a host's results for Ansible, with the run's tables, warnings and diff, and without secrets.
+
+        An unfinished task counts as failed if it is one of those that must finish.
+        """
         answer = Outcome(results).as_registered()
+        if answer["unfinished"] and not answer["failed"] and self.name in _MUST_FINISH:
+            left = next(result for result in results if result.unfinished)
+            answer.update(status="failed", failed=True, skipped=False, msg=left.message)
         answer["tables"] |= report.to_dict()["tables"]
         answer["run"] = self._round.runs.get(answer["host"])
         answer["warnings"] = report.warnings

@@ -211,3 +211,32 @@ def test_a_step_is_unfinished_if_any_of_its_hosts_is(playbook, sandbox):
     options = {"key": "top", "keep_highest": 1, "limit": "cache", "duty": 1, "budget": "0.01ms", "max_runtime": "2s"}
     tasks = [step("trim", options, register="trimmed"), holds("trimmed.unfinished")]
     playbook(sandbox.inventory(cache=servers), [{"hosts": second.name, "tasks": tasks}])
+
+
+def test_a_copy_that_runs_out_of_time_fails(playbook, sandbox, server, db, tmp_path):
+    db.set("key", 1)
+    target = sandbox.server()
+    (tmp_path / "pause").touch()
+    stopped = {"pause_file": str(tmp_path / "pause"), "max_runtime": "0.2s"}
+    tasks = [
+        step("copy", {"key": "key", "to": target.name, **stopped}, register="copied", ignore_errors=True),
+        step("delete", {"key": "key", **stopped}, register="deleted"),
+        step("delete", {"key": "key", **stopped}, register="r", failed_when="r.unfinished", ignore_errors=True),
+        holds("copied is failed", "copied.unfinished", "deleted.unfinished", "r is failed"),
+    ]
+    playbook(sandbox.inventory(old=[server], new=[target]), [{"hosts": "old", "tasks": tasks}])
+
+
+def test_failed_when_and_changed_when_apply(playbook, sandbox, server, db):
+    db.set("text", "{{ no template")
+    read = {"command": "GET text"}
+    tasks = [
+        step("redis", read, register="read", failed_when="'template' in read.reply", ignore_errors=True),
+        step("redis", read, register="misspelt", failed_when="misspelt.repyl", ignore_errors=True),
+        add("text", failed_when=False),
+        add("number", register="added", changed_when=False),
+        add("number", register="looped", loop=[1, 2], failed_when="item == 2", ignore_errors=True),
+        holds("read.failed_when_result", "read is failed", "not read.skipped", "misspelt is failed"),
+        holds("added is not changed", "looped.results | map(attribute='failed') | list == [false, true]"),
+    ]
+    playbook(sandbox.inventory(cache=[server]), [{"tasks": tasks}])
