@@ -183,10 +183,12 @@ class StepRunner:
         """
         engine = self._engine
         outcomes: dict[Host, Outcome] = {}
+        as_run: dict[Host, list[Result]] = {}  # the last attempt's results, before failed_when can hide a failure
         engine.goals_left.clear()
         for attempt in count(1):
             with engine.observed_by(HeldBack(engine.observer)) as held:
                 outcomes |= self._run_item(due)
+            as_run |= {host: [replace(result) for result in outcomes[host].results] for host in due}
             ran = {host: item for host, item in due.items() if not outcomes[host].skipped}
             for host in ran:
                 outcomes[host].more["attempts"] = attempt
@@ -205,9 +207,8 @@ class StepRunner:
                     result.message = f"a failed attempt: {result.message}" if result.failed else result.message
                     result.status = "changed"
             if not due:
-                # A failed attempt has kept the goals of all its hosts. failed_when could hide one that is not met.
-                if attempt > 1 and "failed_when" not in self._step.source:
-                    engine.drop_goals(engine.goals_left, [r for outcome in outcomes.values() for r in outcome.results])
+                if attempt > 1:  # a failed attempt has kept the goals of all its hosts
+                    engine.drop_goals(engine.goals_left, [result for results in as_run.values() for result in results])
                 break
             engine.observer.note(
                 f"{self._step.name}: not there yet on {', '.join(host.name for host in due)}{cause}; trying again"

@@ -62,9 +62,10 @@ class TestRestartOfTwoGroups:
         play([{"restart": {}}, DELETE])
         assert other.dbsize() == 1
 
-    def test_a_retry_that_succeeds_leaves_nothing_to_resume(self, play, sandbox, supervisor):
+    @pytest.mark.parametrize("more", [{}, {"register": "r", "failed_when": "r.failed"}])
+    def test_a_retry_that_succeeds_leaves_nothing_to_resume(self, play, sandbox, supervisor, more):
         self.fail_once(sandbox.servers[1])
-        assert play([{"restart": {}, "retries": 1, "delay": 0}]).code == 0
+        assert play([{"restart": {}, "retries": 1, "delay": 0, **more}]).code == 0
         assert play([{"restart": {}}]).code == 0
         assert supervisor.restarts == ["a", "b", "a", "b"]
 
