@@ -177,7 +177,9 @@ class SavedPlaybook(Runnable):
                 f"{options.file} or a file in it has changed since {self._file} was made. Make the plan again."
             )
         plan.begin_applying()
-        engine.request = replace(engine.request, settings=settings, approved=engine.request.approved or plan)
+        engine.request = replace(
+            engine.request, settings=settings, approved=engine.request.approved or plan, saved=plan
+        )
         Player(book, engine).play()
 
 

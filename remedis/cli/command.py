@@ -123,7 +123,8 @@ def carry_out(work: Runnable, settings: Settings, screen: Screen) -> int:
 
     If it needs confirmation and has no --yes or --check, first show its plan and ask, and then keep to that plan.
     Raise UsageError if the answer is no, or there is no terminal to ask in.
-    If that plan has no work, is refused or is stopped, its report is the final one, and nothing is asked.
+    If that plan has no work, is refused or is stopped, nothing is asked, and its report is the final one.
+    But a task without work that verifies its outcome still runs to do that, and may take no step.
     """
     approved = None
     if not (settings.yes or settings.check) and work.needs_confirmation(settings):
@@ -134,11 +135,13 @@ def carry_out(work: Runnable, settings: Settings, screen: Screen) -> int:
         approved = Plan()
         with stop_on_signals() as control:
             shown = work.perform(Request(settings, screen, control, planned=approved).with_settings(check=True))
-        if shown.stopped or not shown.has_work or _is_refused(shown, approved):
+        if approved.has_outcome_to_verify and not (shown.has_work or shown.exit_code):
+            approved.allows_steps = False
+        elif shown.stopped or not shown.has_work or _is_refused(shown, approved):
             shown.check = False
             screen.finish(shown)
             return shown.exit_code
-        if not screen.confirm("Go ahead?"):
+        elif not screen.confirm("Go ahead?"):
             raise UsageError("not confirmed; nothing was changed")
     with stop_on_signals() as control:
         report = work.perform(Request(settings, screen, control, approved=approved))

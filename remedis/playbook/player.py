@@ -19,6 +19,7 @@ from remedis.playbook.serial_play import SerialPlay
 from remedis.playbook.step_runner import StepRunner, stops_before
 from remedis.runner.engine import Engine
 from remedis.runner.serial import in_batches
+from remedis.state.plan import Plan
 
 Failures = dict[Host, list[Result]]
 
@@ -39,7 +40,7 @@ class Player:
         """Prepare the run. With a plan, now() in templates is fixed at the time when the plan was made."""
         self._book = book
         self._engine = engine
-        plan = engine.request.approved or engine.request.planned
+        plan = engine.request.saved or engine.request.approved or engine.request.planned
         self._facts = Facts(book, plan.made_at if plan else None)
         self._check_only: set[str] = set()
         self._serial: SerialPlay | None = None
@@ -47,7 +48,10 @@ class Player:
         self._failed: dict[Host, set[str]] = {}
 
     def play(self) -> None:
-        """Run all plays, batch by batch. End early at a stop, a failure under `serial`, or if a whole batch fails."""
+        """Run all plays, batch by batch. End early at a stop, a failure under `serial`, or if a whole batch fails.
+
+        After the last play, report each host of a saved plan that no play has selected as failed.
+        """
         book, engine = self._book, self._engine
         engine.fleet = book.fleet
         engine.request = engine.request.with_settings(serial=None)  # each play makes its own batches
@@ -75,6 +79,21 @@ class Player:
                     if play is not book.plays[-1]:
                         engine.warn(f"{play.name}: all its hosts failed, so no later play was started")
                     return
+        if engine.request.saved and not (failed or book.settings.narrowed):
+            self._report_missed_hosts(engine.request.saved)
+
+    def _report_missed_hosts(self, saved: Plan) -> None:
+        """Add a failed result for each host whose work in the saved plan was not reached, since no play selects it."""
+        engine = self._engine
+        selected = {host.name for play in self._book.plays for host in self._book.hosts(play)}
+        missed = {section.host for section in saved.sections if section.counts and not section.used} - selected
+        if any(result.status == "skipped" and not result.same_as for result in engine.report.results):
+            # A server that only another one names goes by its address, and a condition may have skipped that other.
+            missed = {name for name in missed if ":" not in name}
+        if missed:
+            engine.observer.task("apply", engine.settings.check)
+        for name in sorted(missed):
+            engine.add_result(Result("apply", name, "failed", "not done: no play selects it any more"))
 
     def _batches(self, play: Play) -> Iterator[list[Host]]:
         """Return the play's hosts in the batches of `serial`, with replicas before their primary."""

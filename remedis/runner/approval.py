@@ -59,9 +59,9 @@ class Approval:
             Records(context.run.state).put(context.owner, f"done:{self.once}", record)
 
     def pass_over(self, operation: Operation[Any], context: PlanContext) -> None:
-        """Mark this job's sections of the approved plan as used, so that work done earlier is not reported missed."""
-        if self.approved:
-            for section in self.approved.sections_for(operation.task(), operation.options_for(context.host)):
+        """Mark this job's sections of the approved and saved plans as used, since an earlier run did that work."""
+        for plan in filter(None, (self.approved, self.saved)):
+            for section in plan.sections_for(operation.task(), operation.options_for(context.host)):
                 if _match(context.identity(), KeyspaceIdentity.from_json(section.identity), context):
                     section.used = True
 
@@ -100,6 +100,7 @@ class Approval:
             section = PlanSection(operation.task(), options, context.host.name, identity.to_json(), clock_ms)
             context.planned = JobPlan(self.planned, self.planned.add_section(section))
             self.bounds[section] = bounds
+            self.planned.has_outcome_to_verify |= type(operation).verify is not Operation.verify
 
     def planned_totals(self, hosts: Collection[str] | None = None) -> Counter[str]:
         """Return how many items have been planned under each bound, by the bound's name, on these hosts or on all."""
@@ -124,7 +125,7 @@ def _approved_section(
     if not sections:
         raise Failure(f"not run: the plan has no {task} with these options. Make a new plan.")
     matches = {each: _match(identity, KeyspaceIdentity.from_json(each.identity), context) for each in sections}
-    section = max(sections, key=lambda each: (matches[each], not each.used))
+    section = max(sections, key=lambda each: (matches[each], not each.used, each.host == context.host.name))
     if not matches[section]:
         hosts = first_few(sorted({each.host for each in sections}))
         raise Failure(f"not run: the plan was made for {hosts} as it was then, and this is another server or keyspace")
@@ -159,7 +160,9 @@ def _match(identity: KeyspaceIdentity, recorded: KeyspaceIdentity, context: Plan
 
 
 def require_approved(step: Step[Any], context: PlanContext) -> None:
-    """Raise Failure if there is an approved plan, and it does not list all of the step's items."""
+    """Raise Failure if there is an approved plan, and it allows no step, or lacks one of the step's items."""
+    if context.approved and not context.approved.plan.allows_steps:
+        raise Failure("stopped, since it has found work that the plan does not have. Run it again.")
     items = step.plan_items() if context.approved else ()
     if context.approved and (unlisted := set(items) - context.approved.listed(items, context.database)):
         listed = first_few([show(item) for item in sorted(unlisted)])

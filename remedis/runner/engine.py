@@ -128,7 +128,7 @@ class Engine:
         request = self.request
         self.request = replace(request, rollout=rollout, files=rollout.files if rollout else files)
         try:
-            self._run(assigned, title, Approval(request.planned, request.approved))
+            self._run(assigned, title, Approval(request.planned, request.approved, saved=request.saved))
         finally:
             self.request = request
         return self.report.results[start:]
@@ -281,7 +281,7 @@ class Engine:
                 continue
             start = len(self.report.results)
             approval = Approval(outer.planned, outer.approved or subtask.plan, subtask.origins, subtask.once)
-            approval.saved = subtask.plan
+            approval.saved = subtask.plan or outer.saved
             named = {name for origin in subtask.origins or () for name in origin.selected}
             chosen = [host for host in hosts if host.name in named] or hosts
             self._run(dict.fromkeys(chosen, subtask.operation), subtask.title, approval)

@@ -21,6 +21,7 @@ class Request:
     command: str | None = None  # for the history; without it the run is not recorded
     planned: Plan | None = None  # a check lists in it what it would change
     approved: Plan | None = None  # the most that the run may change
+    saved: Plan | None = None  # see `Approval.saved`
     rollout: Rollout | None = None  # for a step of a play with `serial`
     files: ReportFiles | None = None  # for a step that goes through its hosts in parts
     failed_hosts: frozenset[str] = frozenset()  # those that an earlier step has taken out of a playbook

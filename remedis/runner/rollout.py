@@ -21,6 +21,7 @@ class EarlierJob(NamedTuple):
     identity: KeyspaceIdentity
     goal: Any
     result: Result
+    database: int
 
 
 @dataclass
@@ -58,7 +59,8 @@ class Rollout:
 
     def add(self, operation: Operation[Any], context: PlanContext, result: Result) -> None:
         """Remember a job of this batch, so that a later batch does not do its keyspace again."""
-        self._current.append(EarlierJob(operation.work_for(context.host), context.identity(), context.goal, result))
+        work, database = operation.work_for(context.host), operation.database(context.host)
+        self._current.append(EarlierJob(work, context.identity(), context.goal, result, database))
 
     def forget(self, results: Sequence[Result]) -> None:
         """Drop this batch's jobs that have these results, because the step is about to be tried again.
@@ -80,7 +82,7 @@ class Rollout:
         return sorted(self._missed[subtask]) if self.is_last_batch else []
 
     def earlier_job(self, operation: Operation[Any], context: PlanContext) -> EarlierJob | None:
-        """Return the last job of an earlier batch that did this work on the same keyspace, or None.
+        """Return the last job of an earlier batch that did this work on the same keyspace and database, or None.
 
         If the step's options come from a keyspace's results, a job with other options counts too.
         """
@@ -89,7 +91,7 @@ class Rollout:
         alike = [job._replace(work=work) for job in reversed(self._earlier) if job.work in same]
         if self.uses_results and context.scope is not Scope.GROUP:
             alike += reversed(self._earlier)
-        if not alike:
+        if not (alike := [job for job in alike if job.database == operation.database(context.host)]):
             return None
         identity = context.identity()
         return next((job for job in alike if identity.match(job.identity, context.keyspace)), None)

@@ -63,6 +63,8 @@ class Plan:
         self.id = os.urandom(16).hex()
         self.made_at = time.time()
         self.applied_at: float | None = None  # for a plan from a file
+        self.has_outcome_to_verify = False  # one of its tasks has a `verify`, which a check skips
+        self.allows_steps = True  # not for a run that nobody has confirmed, which only verifies
         self.tasks_with_work: set[str] = set()
         self.tasks_begun: set[str] = set()  # those with work that the approved run has come to
         self._by_step: dict[str, list[PlanSection]] = {}

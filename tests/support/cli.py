@@ -77,16 +77,19 @@ def invoke(*words):
 class Dialogue:
     """The program in a terminal of its own, stopped at its question."""
 
-    def __init__(self, *words):
+    def __init__(self, *words, asks=True):
         self._terminal, theirs = pty.openpty()
         environment = {**os.environ, "TERM": "dumb"}
         self._process = start(*words, stdin=theirs, stdout=theirs, stderr=theirs, env=environment)
         os.close(theirs)
         self.plan = self._read_until("[y/N]")
-        assert "[y/N]" in self.plan, self.plan
+        assert ("[y/N]" in self.plan) == asks, self.plan
 
     def answer(self, text):
         os.write(self._terminal, f"{text}\n".encode())
+        return self.end()
+
+    def end(self):
         said = self._read_until(None)
         os.close(self._terminal)
         return Outcome(self._process.wait(60), said, "")
