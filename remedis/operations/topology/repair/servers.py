@@ -30,7 +30,7 @@ from remedis.toolkit.groups.persistence import config_files
 from remedis.toolkit.groups.picture import Group, is_only_behind, may_lose_keys, takes_own_writes
 from remedis.toolkit.groups.roster import neighbours_of, rosters_of
 from remedis.toolkit.groups.settings import read_settings
-from remedis.toolkit.groups.successor import replication_obstacle
+from remedis.toolkit.groups.successor import replication_obstacle, require_databases
 from remedis.toolkit.groups.survey import GaveUp, Survey, look, wait_for
 
 # The tool cuts the file only if no process has it open, and if it still equals the backup, which is on the disk.
@@ -292,7 +292,8 @@ def mend_sync(cause: Cause, case: Case) -> Actions:
 
     The replica then counts as healthy in `case.roles`. If --to asks for another primary, yield the steps for that and
     ask for a new plan instead. A replica whose release is too old is only stopped from asking for syncs. Raise Failure
-    after that step, for any fault but the login, if no login is known, or if a needed flag is missing.
+    after that step, for any fault but the login, if no login is known, if the replica has too few databases, or if a
+    needed flag is missing.
     """
     group = case.group
     replica = group.members[cause.host]
@@ -311,6 +312,7 @@ def mend_sync(cause: Cause, case: Case) -> Actions:
     logins = (login for login in _logins_known(group, primary) if not replication_obstacle(primary, *login))
     if not (login := next(logins, None)):
         raise Failure(f"no member has a login that {primary.name} takes. Set its masteruser and masterauth")
+    require_databases(primary, replica)
     if may_lose_keys(replica, primary):
         yield from _keep_its_keys(case, replica, primary)
     yield from _keep_keys_behind(case, replica, primary)
