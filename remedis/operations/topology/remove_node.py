@@ -127,7 +127,10 @@ class RemoveNode(GroupOperation):
     def prepare(self, run: Run, hosts: Sequence[Host]) -> None:
         """Raise UsageError for a --node that is neither in the inventory nor a node of the selected clusters."""
         require_known(run, "node", self.node)
-        if run.fleet and (unknown := _unknown_nodes(run, run.fleet, hosts, set(self.node) - run.fleet.names.keys())):
+        if not (fleet := run.fleet):
+            return
+        unlisted = set(self.node) - fleet.names.keys() - {host.endpoint.address for host in fleet.usable}
+        if unknown := _unknown_nodes(run, fleet, hosts, unlisted):
             raise UsageError(f"--node: {min(unknown)} is no node of the selected clusters. `remedis hosts` lists them")
 
     def plan(self, context: PlanContext) -> Actions:
@@ -141,8 +144,10 @@ class RemoveNode(GroupOperation):
         """Yield the steps that take the nodes' slots and roles away and have them forgotten, and the table of roles.
 
         Warn of each primary that is left without a replica. Outside a cluster, yield only a summary. Raise Failure if a
-        node that stays does not answer, or if min-replicas-to-write would then stop a primary's writes.
+        node that stays does not answer, or if min-replicas-to-write would then stop a primary's writes. Also
+        warn or refuse if --node names a host outside the selected clusters.
         """
+        yield from self._check_outsiders(group, context)
         if not group.is_cluster or len(group.members) == 1:
             yield Summary("it is in no cluster")
             return
@@ -197,6 +202,32 @@ class RemoveNode(GroupOperation):
             said += f", after moving {count(counts['slots'], 'slot')} with {count(counts['keys'], 'key')}"
         return with_outage(said, counts)
 
+    def _check_outsiders(self, group: Group, context: PlanContext) -> Iterator[Finding]:
+        """Warn of each --node that no selected cluster has or had, and that is in another cluster or does not answer.
+
+        Raise Failure instead for one in another cluster, if the selected clusters know none of the named nodes. A list
+        that they know in part is no mistake: it may be all the servers of a machine.
+        """
+        run, fleet = context.run, context.fleet
+        selected = [host for host in fleet.usable if host.name in run.selection]
+        unknown = _unknown_nodes(run, fleet, selected, {word for word in self.node if not group.find(word)})
+        sees_all_hosts = run.kept_for_step is not None  # under Ansible, another process may have that cluster
+        for host in filter(None, (host_called(context, word) for word in sorted(unknown))):
+            try:
+                with context.session.connect_briefly(host.endpoint) as server:
+                    member = identify(host, server)
+            except Failure:
+                message = "does not answer, and no selected cluster has its address. If it is a node, give its id"
+                yield Finding("not-removed", "warning", host.name, message)
+                continue
+            is_in_a_cluster = len(member.nodes) > 1 or any(node.ranges for node in member.nodes)
+            # By its id too, since its cluster may know it by another address.
+            if is_in_a_cluster and _unknown_nodes(run, fleet, selected, {member.id}):
+                message = "is in a cluster that is not selected, so it stays. Select that cluster with --limit"
+                if sees_all_hosts and unknown == set(self.node):
+                    raise Failure(f"{host.name} {message}")
+                yield Finding("not-removed", "warning", host.name, message)
+
     def _leaving(self, group: Group) -> Generator[Finding, None, set[str]]:
         """Return the names of the members to remove: those that --node names, and with --dead the dead ones.
 
@@ -228,9 +259,9 @@ def _send_subscribers_away(context: ApplyContext, removed: Member) -> Iterator[F
 
 
 def _unknown_nodes(run: Run, fleet: Fleet, hosts: Sequence[Host], words: set[str]) -> set[str]:
-    """Return the addresses and ids in `words` that name no known node. If no host answers, return an empty set.
+    """Return the names, addresses and ids in `words` that mean no known node. If no host answers, return none.
 
-    A node is known if it is in the inventory, is in the cluster of one of `hosts`, or was removed from that cluster.
+    A node is known if it is in the cluster of one of `hosts`, or was removed from that cluster.
     """
     asked: set[str] = set()
     with closing(Network()) as network, closing(Session(network)) as session:
@@ -241,10 +272,11 @@ def _unknown_nodes(run: Run, fleet: Fleet, hosts: Sequence[Host], words: set[str
                 member = identify(host, session.connect(host.endpoint))
                 keyspace = ReadOnlyKeyspace(Router([member], fleet, session, served_only=True))
                 nodes = keyspace.topology.hosts_by_id
-                words = words - {*nodes, *(node.endpoint.address for node in nodes.values())}
-                words -= set(ReadOnlyRecords(run.state).get(keyspace, _REMOVED) or ())
+                known = {*nodes, *(word for node in nodes.values() for word in (node.name, node.endpoint.address))}
+                known.update(ReadOnlyRecords(run.state).get(keyspace, _REMOVED) or ())
+                words = words - known - {each.name for each in fleet.usable if each.endpoint.address in known}
                 asked |= {host.name, *(node.name for node in nodes.values())}
-    return words - {host.endpoint.address for host in fleet.usable} if asked else set()
+    return words if asked else set()
 
 
 def _has_unfinished_drain(context: PlanContext, group: Group, names: Collection[str]) -> bool:

@@ -133,3 +133,54 @@ def test_a_rerun_of_a_restart_keeps_a_primary_that_was_promoted_by_hand(sandbox)
         new.variables["redis_restart_command"] = command
         outcome = fleet.run("restart")
         assert fleet.primaries() == ["cache-2"], outcome.text
+
+
+def two_clusters(sandbox):
+    fleet = small_cluster(sandbox)
+    fleet.servers += sandbox.cluster(primaries=1, replicas=1, name="other")
+    return fleet
+
+
+@pytest.mark.parametrize("by_address", [False, True])
+def test_a_node_of_a_cluster_that_is_not_selected_does_not_pass_for_removed(sandbox, by_address):
+    fleet = two_clusters(sandbox)
+    word = f"127.0.0.1:{fleet.servers[3].port}" if by_address else "other-2"
+    outcome = fleet.run("remove-node", "--limit", "node-1", "--node", word)
+    assert outcome.code == 1
+    assert "not selected" in outcome.result["message"]
+
+
+def test_a_removal_warns_of_the_named_nodes_that_it_leaves_in_other_clusters(sandbox):
+    fleet = two_clusters(sandbox)
+    for _ in ("the removal", "its rerun"):
+        outcome = fleet.run("remove-node", "--limit", "node-1", "--node", "node-2", "--node", "other-2")
+        assert outcome.code == 0, outcome.text
+        assert outcome.findings["not-removed"]["subject"] == "other-2"
+
+
+def test_a_node_is_removed_from_one_of_two_selected_clusters_and_stays_removed(sandbox):
+    fleet = two_clusters(sandbox)
+    words = "remove-node", "--limit", "node-1,other-1", "--node", "other-2"
+    assert fleet.run(*words).code == 0
+    fleet.servers[3].stop()
+    rerun = fleet.run(*words)
+    assert rerun.code == 0, rerun.text
+    assert "not-removed" not in rerun.text
+
+
+def test_a_silent_host_that_matches_no_node_gets_a_warning(sandbox):
+    fleet = small_cluster(sandbox)
+    fleet.servers.append(sandbox.server(name="silent", start=False))
+    outcome = fleet.run("remove-node", "--limit", "node-1", "--node", "silent")
+    assert outcome.findings["not-removed"]["subject"] == "silent"
+
+
+def test_a_replica_with_too_few_databases_gets_no_login(sandbox):
+    primary = sandbox.server()
+    replica = sandbox.replica(primary, "databases 2")
+    replica.call("CONFIG", "SET", "masterauth", "wrong")
+    primary.call("CLIENT", "KILL", "TYPE", "replica")
+    primary.client.pipeline([("SELECT", 9), ("SET", "high", 1), ("SELECT", 0)])
+    outcome = Patient(sandbox, [primary, replica]).repair("--recover-for", "3s")
+    assert "are too few" in outcome.text
+    assert replica.call("KEYS", "*") == []  # it would have put that key into another database
