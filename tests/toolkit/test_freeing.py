@@ -168,6 +168,25 @@ def test_a_big_value_of_a_module_is_freed_only_with_the_flag(server, db):
     assert run("delete", server, "--key", "k", "--allow-stall").code == 0
 
 
+def test_a_big_value_of_a_module_is_replaced_only_with_the_flag(server, db, target):
+    if not target.client.offers("vadd"):
+        pytest.skip("this server has no module type")
+    for number in range(34):
+        target.call("VADD", "k", "VALUES", 2, 1, number, b"%d" % number + HUGE)
+    db.set("k", "new")
+    assert "would-stall" in copy(server, target, *REPLACE).findings
+    assert copy(server, target, *REPLACE, "--allow-stall").code == 0
+    assert target.call("GET", "k") == b"new"
+
+
+def test_undo_takes_the_flag_that_its_refusal_advises(server, db, tmp_path):
+    db.set("k", HUGE * 34)
+    deleted = run("delete", server, "--key", "k", "--archive", tmp_path / "a.ndjson", "--allow-stall").json["run"]
+    assert "add --allow-stall" in run("undo", server, deleted).text
+    assert run("undo", server, deleted, "--allow-stall").code == 0
+    assert db.strlen("k") == len(HUGE) * 34
+
+
 def test_a_group_of_a_big_stream_is_dropped_without_the_flag(server, db):
     load_few_huge(db, "stream")
     db.xgroup_create("k", "g", "$")

@@ -18,7 +18,7 @@ from remedis.keyspace.keyspace import Keyspace
 from remedis.keyspace.scan import Page
 from remedis.server.pacing import BYTES_PER_ELEMENT, Batches
 from remedis.state.history import UndoBy
-from remedis.toolkit.keys.key_types import LENGTH_COMMANDS, TYPE_NAMES, UNITS, KeyInfo, describe
+from remedis.toolkit.keys.key_types import LENGTH_COMMANDS, TYPE_NAMES, UNITS, KeyInfo, describe, is_module_type
 from remedis.toolkit.keys.operation import KEYS_PER_STEP, removing
 from remedis.toolkit.keys.reading.byte_budget import ElementTooLarge
 from remedis.toolkit.keys.reading.round_trips import run_reads
@@ -45,7 +45,6 @@ _BYTES_PER_KEY = 2**13  # freeing this much takes as long as removing a small ke
 _WORTH_DESCRIBING = 2**20
 _SLOW_TO_FREE = 8 * 2**20
 _MOST_IN_A_NODE = {"list": 4096, "stream": 100}  # elements, by default
-_BUILT_IN_TYPES = (*LENGTH_COMMANDS, "array", "none")
 _WORTH_CHUNKING = 8  # with fewer elements, finding them one by one stalls the server as long as freeing them all
 
 
@@ -358,7 +357,7 @@ class _Planner(PagePlanner):
         most_left_whole = FREED_AT_ONCE if self._options.method == "unlink" else _WORTH_CHUNKING - 1  # elements
         if kind == "string":
             at_once = size if length is None else length
-        elif kind not in _BUILT_IN_TYPES and size > LARGEST_GENTLE_FREE:
+        elif is_module_type(kind) and size > LARGEST_GENTLE_FREE:
             return "would-stall", f"a module may free its value of {format_size(size)} in one piece, which is a stall"
         elif not length:
             return None

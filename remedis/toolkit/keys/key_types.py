@@ -26,6 +26,11 @@ UNITS = {
 TYPE_NAMES = {"zset": "sorted set"}
 
 
+def is_module_type(kind: str) -> bool:
+    """Return whether a reply of TYPE names a module's type. A module decides for itself how UNLINK frees its values."""
+    return kind not in (*LENGTH_COMMANDS, "array", "none")
+
+
 class KeyInfo(NamedTuple):
     """A key, its type ('none' if it is gone) and its length (None if that was not read, or its type has none)."""
 

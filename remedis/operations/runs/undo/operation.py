@@ -35,6 +35,7 @@ class Undo(Composite):
     example: ClassVar[str] = "remedis undo 20260301-033000-9f3a1c --check"
 
     run: Annotated[Text, Metavar("RUN")] = Field(description="The run's id, or the end of it.")
+    allow_stall: bool = Field(False, description="Also restore strings and elements that are too big to go gently.")
 
     def fleet(self, run: Run) -> Mapping[str, Any]:
         """Return the options that select the past run's hosts, changed to include the targets of a copy."""
@@ -79,7 +80,7 @@ class Undo(Composite):
             origins = [
                 Origin(each.host, each.selected, KeyspaceIdentity.from_json(each.identity)) for each in records[undo_by]
             ]
-            operation = _operation(undo_by, str(part), origins)
+            operation = _operation(undo_by, str(part), origins, allow_stall=self.allow_stall)
             title = f"undo {past.id}: {undo_by.detail or undo_by.kind}"
             # Once it is undone, what the application removes must not come back with a second undo.
             yield Subtask(operation, title, origins=origins, once=f"undo {part} {undo_by.detail or undo_by.kind}")
@@ -138,17 +139,17 @@ def _changed_nothing(past: PastRun, task: str, host: str) -> bool:
     return statuses == {"ok"} and past.outcome != "killed"
 
 
-def _operation(undo_by: UndoBy, run: str, origins: Sequence[Origin]) -> Operation[Any]:
+def _operation(undo_by: UndoBy, run: str, origins: Sequence[Origin], *, allow_stall: bool) -> Operation[Any]:
     """Return the operation that takes back one kind of change: `UndoTtls`, `restore` or `harden --undo`.
 
-    `run` names the run, or a part of it. `origins` are the hosts that it changed.
+    `run` names the run, or a part of it. `origins` are the hosts that it changed. `allow_stall` goes to `restore`.
     """
     options: dict[str, Any]
     if undo_by.kind == "ttls":
         return UndoTtls(run=run)
     if undo_by.kind == "archive":
         task = "restore"
-        options = {"archive": undo_by.detail, "unfinished": True}
+        options = {"archive": undo_by.detail, "unfinished": True, "allow_stall": allow_stall}
     else:
         task = "harden"
         options = {"undo": True, "discover": not all(origin.selected for origin in origins)}

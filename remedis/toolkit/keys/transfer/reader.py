@@ -12,7 +12,7 @@ from remedis.keyspace.transaction import Transaction
 from remedis.rdb.payload import portable
 from remedis.server.connection import Server
 from remedis.server.protocol import Command, ErrorReply
-from remedis.toolkit.keys.key_types import LENGTH_COMMANDS, KeyInfo
+from remedis.toolkit.keys.key_types import LENGTH_COMMANDS, KeyInfo, is_module_type
 from remedis.toolkit.keys.reading.elements import CollectionType, ElementReader
 from remedis.toolkit.keys.reading.round_trips import ask_each, run_reads
 from remedis.toolkit.keys.reading.values import ValueReader
@@ -155,8 +155,11 @@ class KeyReader:
 
     def stall_of_unlink(self, held: "LiveKey") -> str:
         """Return why unlinking this key would stall the server, or '' if it would not, or if stalls are allowed."""
-        if self.values.budget.allow_stall or held.is_opaque:
+        if self.values.budget.allow_stall:
             return ""
+        if held.is_opaque:
+            size = self.sizes([held.key])[0] if is_module_type(held.type) else 0
+            return f"a module may free its {format_size(size)} in one piece" if size > LARGEST_GENTLE_FREE else ""
         info = KeyInfo(held.key, held.type, length := held.length())
         if groups := heavy_groups(self.keyspace, info):
             return stall_of_groups(self.keyspace, held.key, groups)
