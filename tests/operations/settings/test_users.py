@@ -350,3 +350,8 @@ def test_from_an_address_outside_the_selected_groups_is_a_failure(sandbox):
     flags = ["--from", f"127.0.0.1:{model.port}"]
     assert run(sandbox, [other], {}, *flags).code == 1
     assert run(sandbox, [model, other], {}, *flags).code == 0
+
+
+def test_from_an_address_in_none_of_several_groups_is_a_failure(sandbox):
+    model, *others = sandbox.server(f"user app on >{OLD} ~* +get"), sandbox.server(), sandbox.server()
+    assert run(sandbox, others, {}, "--from", f"127.0.0.1:{model.port}").code == 1

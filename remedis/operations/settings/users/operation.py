@@ -24,7 +24,7 @@ from remedis.toolkit.config import guard
 from remedis.toolkit.config.logins import DEFAULT_USER, User
 from remedis.toolkit.config.users import Persist, ServerUsers, Wanted
 from remedis.toolkit.groups.lockouts import LoginChange, lockouts, own_lockouts
-from remedis.toolkit.groups.operation import require_known
+from remedis.toolkit.groups.operation import host_called, require_known
 from remedis.toolkit.groups.picture import Group
 from remedis.toolkit.groups.survey import look
 
@@ -131,7 +131,8 @@ class Users(Operation[Action], _Source):
         source = group.find(self.source) if self.source else None
         if self.source and not source:
             elsewhere = {*context.run.selection} - {*group.members, *(each.name for each in group.sentinels)}
-            if not elsewhere or (self.source in context.fleet.names and self.source not in elsewhere):
+            named = host_called(context, self.source)
+            if not elsewhere or (named and named.name not in elsewhere):
                 raise Failure(f"{self.source} is not in this group, and --from copies users only within one")
             return {}
         if source and not source.connection:
