@@ -63,12 +63,14 @@ class Client(NamedTuple):
 
     @property
     def is_part_of_the_fleet(self) -> bool:
-        """Whether it is a replica, a primary, a Sentinel or remedis.
+        """Whether it is a replica, a primary, a link of an atomic slot migration, a Sentinel or remedis.
 
         A MONITOR client does not count as a replica, though old servers give it that flag.
         """
         replicates = "M" in self.flags or ("S" in self.flags and "O" not in self.flags)
-        return replicates or self.is_remedis or re.fullmatch(r"sentinel-\w{8}-(cmd|pubsub)", self.name) is not None
+        migrates = bool(set(self.flags) & set("goEi"))  # export and import: g and o on Redis, E and i on Valkey
+        is_sentinel = re.fullmatch(r"sentinel-\w{8}-(cmd|pubsub)", self.name) is not None
+        return replicates or migrates or is_sentinel or self.is_remedis
 
 
 class TooManyClients(Failure):

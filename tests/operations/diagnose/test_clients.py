@@ -8,6 +8,7 @@ import redis
 
 from remedis.sandbox.servers import wait_until
 from tests.support.cli import remedis
+from tests.support.fleets import program_of
 from tests.support.servers import client
 
 
@@ -85,3 +86,23 @@ def test_an_id_alone_closes_nothing_on_several_hosts(sandbox):
     outcome = remedis("clients", "-i", sandbox.inventory(cache=servers), *ids, "--kill", "--yes")
     assert outcome.code == 2
     assert [names(client(server)) for server in servers] == [["app-web"], ["app-web"]]
+
+
+@pytest.mark.any_server
+@pytest.mark.parametrize("release", ["redis-8.8", "valkey"])
+def test_kill_spares_the_links_of_an_atomic_migration(sandbox, release):
+    sandbox.program = program_of(release)
+    nodes = source, target = sandbox.cluster(primaries=2)
+    source.call("SET", "b", 1)  # in slot 3300
+    source.call("CONFIG", "SET", "rdb-key-save-delay", 30_000_000)  # µs
+    if release == "valkey":
+        source.call("CLUSTER", "MIGRATESLOTS", "SLOTSRANGE", 3300, 3300, "NODE", target.call("CLUSTER", "MYID"))
+    else:
+        target.call("CLUSTER", "MIGRATION", "IMPORT", 3300, 3300)
+    wait_until(lambda: client(source).info("stats")["total_forks"], "the migration begins")
+    inventory = sandbox.inventory(shop=nodes)
+    links = [{each["id"] for each in client(node).client_list() if set(each["flags"]) & set("goEi")} for node in nodes]
+    assert all(links)
+    assert remedis("clients", "-i", inventory, "--addr", "127.0.0.1", "--kill", "--yes").code == 0
+    left = [ids & {each["id"] for each in client(node).client_list()} for node, ids in zip(nodes, links, strict=True)]
+    assert left == links
