@@ -281,3 +281,10 @@ def test_checks_of_the_sample_do_not_pass_without_one(sandbox, doctor):
 def test_a_primary_that_lacks_its_replicas_is_found_without_config(sandbox, doctor):
     server = sandbox.server('rename-command CONFIG ""', "min-replicas-to-write 1")
     assert doctor([server]).findings["writes-refused"]["severity"] == "critical"
+
+
+def test_the_copy_on_disk_does_not_pass_without_config(sandbox, doctor):
+    server = sandbox.server('rename-command CONFIG ""', 'save ""')
+    sandbox.replica(server)
+    findings = doctor([server]).result["findings"]
+    assert "copy on disk" in {finding["subject"] for finding in findings if finding["code"] == "not-checked"}

@@ -6,6 +6,7 @@ from collections import Counter
 
 import pytest
 
+from remedis.core.errors import TransientError
 from remedis.sandbox import paged
 from remedis.sandbox.incidents import fill, load_incident_b, load_small_keys
 from remedis.sandbox.reported import INCIDENTS
@@ -209,3 +210,31 @@ def test_a_state_folder_that_cannot_be_written_costs_only_the_record(server, doc
     outcome = doctor([server], "--state-dir", os.devnull + "/state")
     assert outcome.code == 0
     assert "not-recorded" in outcome.findings
+
+
+@pytest.mark.any_server
+def test_the_remedy_of_a_large_buffer_closes_no_other_client_after_a_restart(sandbox, doctor):
+    (server,) = INCIDENTS["client-buffer"](sandbox)
+    finding = doctor([server]).findings["client-buffer"]
+    server.restart()
+    held = [client(server) for _ in range(int(finding["subject"].split()[1]))]
+    ids = [connection.client_id() for connection in held]
+    follow(finding)
+    assert [connection.client_id() for connection in held] == ids
+
+
+@pytest.mark.any_server
+def test_a_cause_is_resolved_only_once_its_group_has_been_examined(cluster, doctor, monkeypatch):
+    def cut_off(_):
+        raise TransientError("connection lost")
+
+    cluster[1].call("CLUSTER", "SETSLOT", 7, "IMPORTING", cluster[0].call("CLUSTER", "MYID"))
+    with webhook() as (url, posts):
+        doctor(cluster, "--sample-for", "10ms", "--notify", url)
+        with monkeypatch.context() as patch:
+            patch.setattr("remedis.operations.diagnose.doctor.groups.look", cut_off)
+            doctor(cluster, "--sample-for", "10ms", "--notify", url)
+        assert not any("Resolved: open-slots" in post["message"] for post in posts)
+        cluster[1].call("CLUSTER", "SETSLOT", 7, "STABLE")
+        doctor(cluster, "--sample-for", "10ms", "--notify", url)
+    assert "Resolved: open-slots" in posts[-1]["message"]

@@ -81,8 +81,9 @@ def large_buffers(check: CheckContext) -> Iterator[Event]:
         if client.id in before and client.memory >= before[client.id] * 0.9:
             severity: Severity = "critical" if limit and client.memory >= limit / 2 else "warning"
             message = _description(client) + (f"; the server has evicted {evicted:,} keys" if evicted else "")
+            flags = {"id": client.id, "addr": escape_glob(client.address.encode())}  # ids start anew at a restart
             yield check.finding(
-                "client-buffer", severity, f"client {client.id}", message, "clients", id=client.id, kill=True
+                "client-buffer", severity, f"client {client.id}", message, "clients", **flags, kill=True
             )
 
 

@@ -174,13 +174,16 @@ def copy_on_disk(check: CheckContext) -> Iterator[Event]:
     """Yield a warning if a primary with keys has neither snapshots nor an AOF. The remedy turns snapshots on.
 
     Raise NotApplicable for a replica, a primary without replicas, and a cache with an allkeys eviction policy.
+    Raise Failure if CONFIG is hidden.
     """
     server = check.server
     replicas = replicas_in(check.member.replication)
     is_cache = check.memory.evicts and check.memory.policy.startswith("allkeys")
     if not (check.is_primary and replicas) or is_cache:
         raise NotApplicable
-    if server.setting("save") == "" and server.setting("appendonly") == "no" and (keys := server.key_count()):
+    if (save := server.setting("save")) is None:
+        raise Failure("CONFIG GET does not show save")
+    if save == "" and server.setting("appendonly") == "no" and (keys := server.key_count()):
         message = (
             f"it saves nothing. If it restarts before a failover, it comes back without its {count(keys, 'key')}, and "
             "its replicas copy that. Snapshots make it fork; or else see that nothing restarts it by itself"

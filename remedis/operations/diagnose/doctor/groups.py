@@ -18,30 +18,34 @@ from remedis.toolkit.groups.survey import look
 _GROUPS_AT_ONCE = 32
 
 
-def add_causes(run: Run, results: Sequence[Result]) -> dict[Finding, set[str]]:
+def add_causes(run: Run, results: Sequence[Result]) -> tuple[dict[Finding, set[str]], set[str]]:
     """Find why each group is broken, add those findings to `results`, and remove the findings that they explain.
 
-    Return each added finding with the codes that it explains. Do nothing if any host's job is unfinished.
+    Return each added finding with the codes that it explains, and the hosts whose group was examined.
+    Do nothing if any host's job is unfinished.
     """
     fleet = run.fleet
     by_host = {result.host: result for result in results}
     if not fleet or any(result.unfinished for result in results):
-        return {}
+        return {}, set()
     silent = {result.host: result.message for result in results if result.status == "unreachable"}
     rosters = rosters_of([fleet.host(name) for name in run.named], fleet, run.network, silent)
     rosters = [roster for roster in rosters if roster.servers and by_host.keys() & roster.names]
     explained: dict[Finding, set[str]] = {}
+    examined: set[str] = set()
     with ThreadPoolExecutor(_GROUPS_AT_ONCE) as pool:
-        for found in pool.map(lambda roster: _examine(run, fleet, roster, by_host), rosters):
-            explained |= found
-    return explained
+        for roster, found in pool.map(lambda roster: (roster, _examine(run, fleet, roster, by_host)), rosters):
+            if found is not None:
+                explained |= found
+                examined.update(roster.names)
+    return explained, examined
 
 
-def _examine(run: Run, fleet: Fleet, roster: Roster, by_host: Mapping[str, Result]) -> dict[Finding, set[str]]:
+def _examine(run: Run, fleet: Fleet, roster: Roster, by_host: Mapping[str, Result]) -> dict[Finding, set[str]] | None:
     """Find why one group is broken, add those findings to its hosts' results, and remove their symptoms.
 
     Return each added finding with the codes of its symptoms.
-    If the group cannot be examined, return none, and add a "not-checked" finding unless a host has failed already.
+    If the group cannot be examined, return None, and add a "not-checked" finding unless a host has failed already.
     """
     results = [by_host[name] for name in roster.names if name in by_host]
     with closing(Session(run.network)) as session:
@@ -56,7 +60,7 @@ def _examine(run: Run, fleet: Fleet, roster: Roster, by_host: Mapping[str, Resul
         except Failure as failure:
             if not any(result.failed for result in results):
                 results[0].findings.append(Finding("not-checked", "info", "group", f"could not be checked: {failure}"))
-            return {}
+            return None
     explained = {}
     for cause in causes:
         finding = Finding(cause.code, cause.severity, cause.host, cause.evidence, _remedy(cause, roster, fleet))

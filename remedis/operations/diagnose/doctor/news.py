@@ -1,25 +1,28 @@
 """--notify: what is new since the last post, and what is resolved."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import partial
 
 from remedis.core.results import Result
 from remedis.core.text import count, first_few
 from remedis.framework.context import Run
 from remedis.framework.views import Digest
-from remedis.operations.diagnose.doctor.catalog import checks
+from remedis.operations.diagnose.doctor.catalog import CAUSES, checks
 from remedis.state.posted import Problems, note_posted, posted_to
 from remedis.toolkit.advice.notices import TrackedNotice, abridged, escape_markup_in_line
 
 _UNEXAMINED = "not-examined"
 
 
-def notices_of(run: Run, urls: Sequence[str], results: Sequence[Result], digest: Digest) -> Iterator[TrackedNotice]:
+def notices_of(
+    run: Run, urls: Sequence[str], results: Sequence[Result], digest: Digest, in_examined_groups: Collection[str]
+) -> Iterator[TrackedNotice]:
     """Yield a notice for each URL with what is new, worse or resolved since its last post, if anything is.
 
     Once a notice is posted, its problems are recorded in the state folder, so that they are not posted again.
     A host that cannot be examined is a problem too. A problem whose check could not run does not count as resolved.
+    Nor does a group's cause, unless its host is one of `in_examined_groups`.
     """
     listed = {host.name: host.endpoint.identity for host in (run.fleet.usable if run.fleet else ())}
     servers = {result.host: listed.get(result.host, result.host) for result in results if not result.same_as}
@@ -33,6 +36,7 @@ def notices_of(run: Run, urls: Sequence[str], results: Sequence[Result], digest:
                 now[servers[result.host], finding.code] = finding.severity
     unknown = {(servers[result.host], code) for result in results for code in _not_checked(result)}
     unknown |= {(server, code) for server in names for problem in digest.problems for code in problem.explains}
+    unknown |= {(server, code) for server, name in names.items() if name not in in_examined_groups for code in CAUSES}
     examined = {servers[result.host] for result in results if result.status == "ok" and not result.unfinished}
     for number, url in enumerate(urls, 1):
         before = posted_to(run.state, url)

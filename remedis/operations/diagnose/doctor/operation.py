@@ -106,7 +106,7 @@ class Doctor(Operation[None]):
         for result in results:
             if result.failed and (finding := connections.refused_connection(result.message)):
                 result.findings.append(finding)
-        causes = add_causes(run, results)
+        causes, in_examined_groups = add_causes(run, results)
         digest = digest_of(results, run.fleet, run.shared(_peers), causes)
         yield digest
         if run.check:
@@ -117,7 +117,7 @@ class Doctor(Operation[None]):
         if self.prometheus:
             yield MetricsFile(self.prometheus, list(metrics.samples(results)))
         if self.notify:
-            yield from notices_of(run, self.notify, results, digest)
+            yield from notices_of(run, self.notify, results, digest, in_examined_groups)
 
 
 def _run(declared: Check, check: CheckContext) -> Iterator[Event]:
