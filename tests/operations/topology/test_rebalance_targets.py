@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from remedis.keyspace.cluster import slot_of
+from remedis.keyspace.cluster import read_nodes, slot_of
 from remedis.sandbox.servers import wait_until
 from tests.operations.topology.test_rebalance import address, key_on, own, rebalance
 from tests.operations.topology.test_rebalance_safety import inventory
@@ -97,3 +97,70 @@ def test_a_drain_warns_of_a_node_that_could_never_finish_its_sync(sandbox):
     sandbox.program = program_of("redis-7.4")
     sandbox.join([old, sandbox.cluster_node()])
     assert "forks again and again" in rebalance(old, "--drain", address(old), "--check").findings["resync"]["message"]
+
+
+def full_cache(sandbox, *, stranded):
+    """Return a full node that hides keys of other nodes' slots, and has one if `stranded`, and a node with room."""
+    sandbox.program = program_of("redis-8.8")
+    source, target = sandbox.cluster("maxmemory-policy volatile-lru", primaries=2)
+    names = (b"%d" % number for number in range(20_000))
+    source.client.pipeline([("SET", name, "x" * 100, "EX", 1000) for name in names if slot_of(name) < 8192])
+    if stranded:
+        slot = slot_of(key := key_on(target))
+        source.call("CLUSTER", "SETSLOT", slot, "IMPORTING", own(target).id)
+        source.client.pipeline([("ASKING",), ("SET", key, "the only copy")])
+        source.call("CLUSTER", "SETSLOT", slot, "STABLE")
+    source.call("CONFIG", "SET", "maxmemory", int(source.client.info("memory")["used_memory"]) + 150_000)
+    return source, target
+
+
+def test_the_check_of_a_drain_asks_a_full_cache_for_no_big_reply(sandbox):
+    source, target = full_cache(sandbox, stranded=False)
+    outcome = rebalance(target, "--drain", address(source), "--check")
+    assert "cmdstat_cluster|slot-stats" not in source.client.info("commandstats")
+    assert "not-checked" in outcome.findings
+    assert rebalance(target, "--drain", address(source)).code == 0
+
+
+@pytest.mark.slow
+def test_a_full_cache_is_not_drained_while_it_has_stranded_keys(sandbox):
+    source, target = full_cache(sandbox, stranded=True)
+    assert "keys in slots of other nodes" in rebalance(target, "--drain", address(source)).result["message"]
+
+
+@pytest.mark.slow
+def test_a_node_that_first_gets_open_slots_is_drained_though_another_node_is_down(sandbox):
+    source, target = sandbox.cluster("cluster-node-timeout 2000", primaries=2)
+    sandbox.join([source, target, spare := sandbox.cluster_node()])
+    source.call("SET", key_on(source), 1)
+    for node in (source, target, spare):
+        node.call("ACL", "SETUSER", "default", "-restore-asking")
+    assert rebalance(source, "--drain", address(source), "--drain", address(spare), "--method", "classic").code == 1
+    for node in (source, target):
+        node.call("ACL", "SETUSER", "default", "+@all")
+    spare.process.kill()
+    wait_until(lambda: any(node.failing for node in read_nodes(target.client)), "the spare node is seen as down")
+    outcome = rebalance(source, "--drain", address(target))
+    assert own(target).ranges == [], outcome.text
+
+
+@pytest.mark.slow
+def test_a_drain_fails_if_its_node_seems_to_lead_another_shard(sandbox):
+    node, other = sandbox.cluster(primaries=2)
+    node.call("SET", key_on(node), 1)
+    for each in (node, other):
+        each.call("ACL", "SETUSER", "default", "-restore-asking")
+    drain = ["--drain", address(node), "--method", "classic"]
+    assert rebalance(other, *drain).code == 1
+    for each in (node, other):
+        each.call("ACL", "SETUSER", "default", "+@all")
+    node.call("CLUSTER", "SETSLOT", 16383, "NODE", own(node).id)
+    node.call("CLUSTER", "BUMPEPOCH")
+    sandbox.join([node, other, replica := sandbox.cluster_node()])
+    replica.call("CLUSTER", "REPLICATE", own(node).id)
+    wait_until(lambda: any(each.primary_id for each in read_nodes(node.client)), "a new node follows it")
+    outcome = rebalance(other, *drain)
+    assert outcome.code == 1
+    assert own(node).id in outcome.findings["not-drained"]["message"]
+    assert rebalance(other, "--drain", own(node).id).code == 0
+    assert own(node).ranges == []

@@ -27,7 +27,7 @@ from remedis.toolkit.keys.headroom import Memory
 _PATIENCE = 5.0  # seconds for gossip, before a disagreement that we found is a refusal
 
 _NOT_A_PRIMARY = "is a replica, so nothing is drained for it. If it has only failed over, drain its primary instead"
-_LEADS_ANOTHER_SHARD = "keeps its slots, since it seems to lead another shard now. To drain that one, run this again"
+_LEADS_ANOTHER_SHARD = "keeps its slots, since it seems to lead another shard now. To drain that one, use --drain"
 
 
 class Balancer:
@@ -49,6 +49,8 @@ class Balancer:
         self._meter = LoadMeter(options, context)
         self._methods = MoveMethods(options, context, self._contents)
         self.cluster = look(self._context)
+        # Closing open slots can give these further slots, so that they seem to lead another shard.
+        self._first_drained = {peer.id for peer in drained_primaries(self.cluster, drains)}
 
     @property
     def resuming(self) -> bool:
@@ -238,7 +240,7 @@ class Balancer:
         yield from await_agreement(self._context, AGREEMENT_TIMEOUT if resuming else _PATIENCE)
         cluster = self.cluster = look(self._context)
         owners = cluster.owners
-        drained = {peer.id for peer in drained_primaries(cluster, self._drains)}
+        drained = self._first_drained | {peer.id for peer in drained_primaries(cluster, self._drains)}
         weights = yield from self._weights(drained)
         staying = set() if self._even_out else {slot for slot in range(SLOTS) if owners[slot] not in drained}
         keys, load = yield from self._meter.measure(cluster, self._contents)
@@ -248,11 +250,11 @@ class Balancer:
             pair = cluster.by_id[source], cluster.by_id[target]
             yield from checks.check_target(self._context, cluster, *pair)
             yield from checks.risks(*pair, is_atomic=self._methods.is_atomic(*pair), method=options.method)
-        if not (resuming and self._context.run.check):  # a check has not closed the slots of the earlier run
-            stranded.require_none_at_stake(self._context, cluster, moves)
         yield from checks.too_few_primaries(cluster, owners, plan.owners)
         needs = checks.require_memory(cluster, moves, keys, self._contents)
         yield from checks.resyncs(cluster, moves, plan.owners, needs)
+        if not (resuming and self._context.run.check):  # a check has not closed the slots of the earlier run
+            yield from stranded.check_none_at_stake(self._context, cluster, moves)
         before, after = (owners, load), (plan.owners, load)
         if self._context.run.check or not moves:  # else a run that is stopped would show its plan as its result
             yield outcome.share_table(cluster.by_id, weights, before, after)
@@ -281,7 +283,7 @@ class Balancer:
         """Return each primary's weight by node id, with 0 for a drained one. Raise Failure if all are 0.
 
         Yield a finding for a replica that is to be drained, or that has a weight which its primary lacks, and for a
-        node of a drained shard that seems to lead another shard now.
+        node of a drained shard that seems to lead another shard now. That is critical for the very node that was named.
         """
         weights = {peer.id: 0.0 if peer.id in drained else weight_of(peer) for peer in self.cluster.primaries}
         if not any(weights.values()):
@@ -289,10 +291,13 @@ class Balancer:
         for name in self._options.drain:
             if not self._drains.get(name):
                 yield Finding("not-a-primary", "warning", name, _NOT_A_PRIMARY)
-        named = {node for shard in self._drains.values() if shard for node in shard["nodes"]}
+        named = [self.cluster.find(word) for word in self._drains]
+        in_shards = {node for shard in self._drains.values() if shard for node in shard["nodes"]}
         for primary in self.cluster.primaries:
-            if primary.id in named and weights[primary.id]:
-                yield Finding("not-drained", "warning", primary.name, _LEADS_ANOTHER_SHARD)
+            if primary.id in in_shards and weights[primary.id]:
+                # The same word would mean the same shard again, since an unfinished goal is kept.
+                message = f"{_LEADS_ANOTHER_SHARD} {primary.name if primary.id in self._drains else primary.id}"
+                yield Finding("not-drained", "critical" if primary in named else "warning", primary.name, message)
             for replica in (each for each in self.cluster.replicas_of(primary) if weight_of(each) != 1):
                 if weight_of(replica) != weight_of(primary):
                     message = f"is a replica now, so its redis_weight does not count. Give {primary.name} the same"

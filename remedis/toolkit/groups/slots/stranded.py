@@ -1,7 +1,7 @@
 """Keys that a node holds in slots of other nodes, as after a move that was closed with SETSLOT STABLE."""
 
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 from remedis.core.errors import Failure
 from remedis.core.results import Finding
@@ -9,11 +9,13 @@ from remedis.framework.context import PlanContext
 from remedis.keyspace.cluster import SLOTS
 from remedis.keyspace.members import Member
 from remedis.toolkit.groups.picture import Group
+from remedis.toolkit.groups.slots.checks import Moves
 from remedis.toolkit.groups.slots.nodes import count_keys
 from remedis.toolkit.groups.slots.repair import hides_keys
 from remedis.toolkit.keys.headroom import Memory
 
 _TRIM = 5.0  # seconds, in which a node removes the keys of an atomic migration that has just ended
+_TOO_FULL = "is at its maxmemory, and could evict keys for the big reply that shows stranded keys"
 
 
 def keys_in(node: Member, slots: Sequence[int]) -> int:
@@ -30,19 +32,18 @@ def stranded_keys(context: PlanContext, cluster: Group) -> Iterator[Finding]:
         return
     owners, remedy = cluster.owners, context.command("rebalance", repair=True)
     for primary in cluster.primaries if all(owners) else ():
-        if hides_keys(primary) and (memory := Memory.from_info(primary.info)).evicts and not memory.room:
-            message = "is at its maxmemory, and could evict keys for the big reply that shows stranded keys"
-            yield Finding("not-checked", "info", primary.name, message, remedy)
+        if _is_too_full_to_check(primary):
+            yield Finding("not-checked", "info", primary.name, _TOO_FULL, remedy)
         elif _has_keys_in(primary, [slot for slot, owner in enumerate(owners) if owner != primary.id]):
             message = "has keys in slots of other nodes, where no client reaches them"
             yield Finding("keys-stranded", "warning", primary.name, message, remedy)
 
 
-def require_none_at_stake(context: PlanContext, cluster: Group, moves: Mapping[tuple[str, str], Sequence[int]]) -> None:
+def check_none_at_stake(context: PlanContext, cluster: Group, moves: Moves) -> Iterator[Finding]:
     """Raise Failure if the moves could erase keys that a node holds in slots of other nodes.
 
     A node that gives its last slot away becomes a replica, which erases its keys. An atomic migration erases what its
-    target has in the slot, or crashes it.
+    target has in the slot, or crashes it. Under --check, a node that is too full to be asked yields a warning instead.
     """
     owners = cluster.owners
     leaving = {slot for slots in moves.values() for slot in slots}
@@ -51,11 +52,18 @@ def require_none_at_stake(context: PlanContext, cluster: Group, moves: Mapping[t
         slots = [slot for (_, target), some in moves.items() if target == node.id for slot in some]
         if node.own.ranges and node.id not in keepers:
             slots = [slot for slot, owner in enumerate(owners) if owner != node.id]
-        if _has_keys_in(node, slots):
+        if slots and context.run.check and _is_too_full_to_check(node):
+            yield Finding("not-checked", "warning", node.name, f"{_TOO_FULL}. Only the real run asks for it")
+        elif _has_keys_in(node, slots):
             raise Failure(
                 f"{node.name} has keys in slots of other nodes, which this move could erase. Bring them to their "
                 f"owners with `{context.command('rebalance', repair=True)}`"
             )
+
+
+def _is_too_full_to_check(node: Member) -> bool:
+    """Return whether a node could evict keys for the big reply that shows its hidden keys."""
+    return hides_keys(node) and (memory := Memory.from_info(node.info)).evicts and not memory.room
 
 
 def _has_keys_in(node: Member, slots: Sequence[int]) -> bool:
@@ -73,8 +81,9 @@ def _has_hidden_keys(node: Member) -> bool:
     """
     deadline = time.monotonic() + _TRIM
     while time.monotonic() < deadline:
-        # In one pipeline, so that no write comes between the two.
-        slots, total = node.server.pipeline([("CLUSTER", "SLOT-STATS", "SLOTSRANGE", 0, SLOTS - 1), ("DBSIZE",)])
+        # In one pipeline, so that no write comes between the two. DBSIZE goes first: after the big reply, a full node
+        # would evict keys before it counts, and that would make up for the hidden ones.
+        total, slots = node.server.pipeline([("DBSIZE",), ("CLUSTER", "SLOT-STATS", "SLOTSRANGE", 0, SLOTS - 1)])
         if total <= sum(figures[figures.index(b"key-count") + 1] for _, figures in slots):
             return False
         time.sleep(0.25)
