@@ -4,6 +4,7 @@ import ipaddress
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from datetime import UTC, datetime
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -27,21 +28,32 @@ def holds(certificate: "Certificate", name: str) -> bool:
 
 
 def is_signed(chain: Sequence["Certificate"], authorities: Sequence["Certificate"]) -> bool:
-    """Return whether signatures lead from the first certificate, through any of the others, to an authority."""
+    """Return whether signatures lead from the first certificate, through any of the others, to an authority.
+
+    A signer counts only while its own certificate is valid.
+    """
     first, *others = chain
     if first in authorities or any(_has_signed(authority, first) for authority in authorities):
         return True
-    signer = next((other for other in others if _has_signed(other, first)), None)
-    return signer is not None and is_signed([signer, *(other for other in others if other != signer)], authorities)
+    signers = (other for other in dict.fromkeys(others) if _has_signed(other, first))
+    return any(is_signed([signer, *(other for other in others if other != signer)], authorities) for signer in signers)
+
+
+def leads_to_a_root(chain: Sequence["Certificate"], authorities: Sequence["Certificate"]) -> bool:
+    """Return whether a server with these CAs accepts the chain: its signatures must lead to a self-signed one of them.
+
+    An intermediate CA is not enough for a server, though it is for some clients.
+    """
+    return is_signed([*chain, *authorities], [each for each in authorities if each.subject == each.issuer])
 
 
 def _has_signed(issuer: "Certificate", certificate: "Certificate") -> bool:
-    """Return whether this issuer has signed the certificate."""
+    """Return whether this issuer has signed the certificate, and is itself valid now."""
     from cryptography.exceptions import InvalidSignature
 
     with suppress(ValueError, TypeError, InvalidSignature):
         certificate.verify_directly_issued_by(issuer)
-        return True
+        return issuer.not_valid_before_utc <= datetime.now(UTC) <= issuer.not_valid_after_utc
     return False
 
 

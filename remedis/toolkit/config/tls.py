@@ -10,7 +10,7 @@ from remedis.framework.context import PlanContext
 from remedis.server.certificate import certificates_in, end_of
 from remedis.server.connection import ReadOnlyServer
 from remedis.server.machine import ReadOnlyMachine
-from remedis.server.trust import holds, is_signed
+from remedis.server.trust import holds, is_signed, leads_to_a_root
 from remedis.toolkit.config.files import ConfigFiles
 
 if TYPE_CHECKING:
@@ -87,8 +87,8 @@ class TlsFiles:
         return [self.as_server] if self.as_client is self.as_server else [self.as_server, self.as_client]
 
     def trusts(self, chain: Sequence["Certificate"]) -> bool:
-        """Return whether one of its CAs has signed this chain. It is True if its CAs are not known."""
-        return self.authorities is None or is_signed(chain, self.authorities)
+        """Return whether this chain leads to a valid root among its CAs. It is True if its CAs are not known."""
+        return self.authorities is None or leads_to_a_root(chain, self.authorities)
 
 
 def settings_at_start(files: ConfigFiles, server: ReadOnlyServer) -> Setting:

@@ -4,6 +4,8 @@ import shutil
 from itertools import permutations
 
 import pytest
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
 
 from remedis.keyspace.cluster import SLOTS, read_nodes
 from remedis.sandbox.certificates import PracticeAuthority
@@ -200,3 +202,44 @@ def test_a_dropped_name_and_another_issuer_get_warnings(pki):
     outcome = pki.run(("rotate", "--certificates"), "a", [server])
     assert "lacks 127.0.0.1" in outcome.findings["names-dropped"]["message"]
     assert "CN=new" in outcome.findings["new-issuer"]["message"]
+
+
+def intermediate_of(root, path):
+    """A CA that `root` has signed."""
+    authority = PracticeAuthority(path)
+    own, signer = (x509.load_pem_x509_certificate(each.path.read_bytes()) for each in (authority, root))
+    dates = own.not_valid_before_utc, own.not_valid_after_utc
+    builder = x509.CertificateBuilder(signer.subject, own.subject, own.public_key(), 1, *dates, list(own.extensions))
+    path.write_bytes(builder.sign(root._key, hashes.SHA256()).public_bytes(serialization.Encoding.PEM))
+    return authority
+
+
+@pytest.mark.parametrize("has_root", [False, True], ids=["without its root", "with its root"])
+def test_an_intermediate_ca_is_trusted_only_with_its_root(pki, has_root):
+    servers = pki.pair()
+    intermediate = intermediate_of(pki.new, pki.folder / "intermediate.crt")
+    pki.trust("operator", pki.old, pki.new, intermediate)
+    for name in "ab":
+        pki.trust(name, pki.old, intermediate, *[pki.new] * has_root)
+        pki.issue(name, intermediate)
+    outcome = pki.run(("rotate", "--certificates"), "x", servers)
+    assert outcome.code == (0 if has_root else 1), outcome.text
+    assert_links_again(servers[1])
+
+
+def test_a_ca_that_has_run_out_is_not_trusted(pki):
+    servers = pki.pair()
+    lapsed = PracticeAuthority(pki.folder / "lapsed.crt")
+    lapsed.issue(lapsed.path, days_left=-1)
+    for name in "ab":
+        pki.trust(name, pki.old, lapsed)
+        pki.issue(name, lapsed)
+    pki.trust("operator", pki.old, lapsed)
+    outcome = pki.run(("rotate", "--certificates"), "x", servers)
+    assert_links_again(servers[1])
+    assert outcome.code == 1, outcome.text
+
+
+def assert_links_again(replica):
+    replica.call("CLIENT", "KILL", "TYPE", "master")
+    wait_until(lambda: client(replica).info("replication")["master_link_status"] == "up", "the replica is linked")
