@@ -2,6 +2,7 @@
 
 import socket
 from collections.abc import Iterator
+from contextlib import suppress
 
 from remedis.core.errors import Failure
 from remedis.inventory.host import Host, is_ip_address, is_loopback
@@ -29,12 +30,12 @@ def listed_address(group: Group, primary: Member, replica: Member) -> Address:
     )
 
 
-def address_for(follower: ReadOnlyServer, target: Member, group: Group) -> Address:
+def address_for(follower: Member, target: Member, group: Group) -> Address:
     """Return the address to give a server that is to follow the target, with the TLS or plain port that it needs.
 
-    Raise Failure if the target has no port of that kind.
+    Raise Failure if the target has no port of that kind, or only a loopback address for a follower on another machine.
     """
-    is_tls = _replicates_by_tls(follower)
+    is_tls = _replicates_by_tls(follower.server)
     settings = target.server.config("*port")
     wanted, other = (int(settings.get(name, 0)) for name in (("tls-port", "port") if is_tls else ("port", "tls-port")))
     if settings and not wanted:
@@ -42,7 +43,13 @@ def address_for(follower: ReadOnlyServer, target: Member, group: Group) -> Addre
             f"{target.name} has no {'tls-port' if is_tls else 'plain port'}, and its new replica has "
             f"tls-replication {'yes' if is_tls else 'no'}"
         )
-    host, port = next(_addresses_in_use(target, group), None) or announced_address(target.host, target.server)
+    usable = (address for address in _addresses_in_use(target, group) if not _misleads(follower, target, address))
+    host, port = next(usable, None) or announced_address(target.host, target.server)
+    if _misleads(follower, target, (host, port)):
+        raise Failure(
+            f"{follower.name} is on another machine than {target.name}, so {host} would lead it to its own. Set "
+            f"replica-announce-ip on {target.name} to an address at which {follower.name} reaches it"
+        )
     return host, wanted if port == other else port
 
 
@@ -52,7 +59,7 @@ def address_for_sentinels(target: Member, group: Group) -> Address:
     They reject a host name unless they have resolve-hostnames. So where they know the present primary by its IP
     address, a name is resolved here. Raise Failure if that fails.
     """
-    host, port = address_for(target.server, target, group)
+    host, port = address_for(target, target, group)
     if is_ip_address(host) or not any(is_ip_address(address_in(each.primary)[0]) for each in group.live_sentinels):
         return host, port
     if not (address := _resolved(host)):
@@ -86,6 +93,34 @@ def follows_itself(replica: Member) -> bool:
 def is_machine_of(address: str, member: Member) -> bool:
     """Return whether a host name or IP address is that of the machine on which we reach this member."""
     return _resolved(address) == _own_address(member.host, member.server)
+
+
+def _misleads(follower: Member, target: Member, address: Address) -> bool:
+    """Return whether this is the target's port on the loopback, and the follower runs on another machine.
+
+    Any other port on the loopback may be a sidecar's, which leads to the target from every machine.
+    """
+    host, port = address
+    return is_loopback(host) and port in target.ports and _is_remote(target, follower)
+
+
+def _is_remote(target: Member, follower: Member) -> bool:
+    """Return whether the addresses of two servers' hosts show that they run on different machines."""
+    ours, theirs = (_own_address(each.host, each.server) for each in (target, follower))
+    if not (ours and theirs) or ours == theirs:
+        return False
+    if is_loopback(ours):
+        return not _is_this_machine(theirs)
+    # One machine can have several addresses, and a server that listens on the loopback alone is reached by none.
+    return not all(map(is_loopback, _bound(target.server)))
+
+
+def _is_this_machine(address: str) -> bool:
+    """Return whether an IP address belongs to the machine that remedis runs on."""
+    with suppress(OSError), socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET) as probe:
+        probe.bind((address, 0))
+        return True
+    return is_loopback(address)
 
 
 def _name_of(host: Host) -> str:

@@ -107,7 +107,7 @@ def follow(context: ApplyContext, group: Group, replica: Member, primary: Member
     if group.is_cluster:
         server.call("CLUSTER", "REPLICATE", primary.id)
     else:
-        server.call("REPLICAOF", *address_for(server, primary, group))
+        server.call("REPLICAOF", *address_for(replica, primary, group))
 
 
 def follow_by_full_sync(context: ApplyContext, replica: Member, address: Address) -> None:

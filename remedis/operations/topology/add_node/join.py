@@ -76,7 +76,7 @@ def check_newcomer(
         _require_same_bus(model, newcomer)
         require_hostname(model, newcomer)
     else:
-        address_for(newcomer.server, model, group)
+        address_for(newcomer, model, group)
     if int(model.info.get("number_of_libraries", 0)) and not newcomer.server.offers("function"):
         raise Failure(f"it runs {ours}, which cannot have the functions that {model.name} has")
     if newcomer.is_primary and (own := _library_at_stake(newcomer, model, is_replica=is_replica)):

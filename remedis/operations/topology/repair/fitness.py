@@ -81,7 +81,7 @@ def require_own_address(context: PlanContext, group: Group, primary: Member) -> 
     """
     if primary.server.setting("replica-announce-port") in (None, "0"):
         return
-    host, port = address_for(primary.server, primary, group)
+    host, port = address_for(primary, primary, group)
     is_proven = any(replica.is_healthy for replica in group.replicas_of(primary))
     own_ports = primary.server.setting("port"), primary.server.setting("tls-port"), primary.info.get("tcp_port")
     if is_proven or port == primary.host.endpoint.port or str(port) in own_ports or not is_machine_of(host, primary):

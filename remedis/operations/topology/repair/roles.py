@@ -183,7 +183,7 @@ def _consequences(case: Case, primary: str, plan: Sequence[Mending]) -> Iterator
     if may_lose_writes(group, plan):
         yield Finding("writes-may-be-lost", "warning", primary, _loss(group, primary))
         for member in (each for each in group.absent if each.host.listed):
-            host, port = address_for(group.member(primary).server, group.member(primary), group)
+            host, port = address_for(group.member(primary), group.member(primary), group)
             message = (
                 f"before you start it again, put `replicaof {host} {port}` in its config file, or it may be a second "
                 "primary. Copy its data files first, if you want the writes that only they have"
@@ -346,7 +346,7 @@ class _Rejoin(_ChangeRole):
         if may_restart_as_replica(context, primary):  # someone may have promoted it by hand
             context.records.put(primary.server, UNSAVED_ROLE, True)
         if self.needs_full_sync:
-            follow_by_full_sync(context, member, address_for(member.server, primary, group))
+            follow_by_full_sync(context, member, address_for(member, primary, group))
         else:
             follow(context, group, member, primary)
 
