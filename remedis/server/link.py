@@ -4,12 +4,13 @@ import time
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from remedis.core.errors import Failure, TransientError
 from remedis.server.endpoint import Endpoint
 from remedis.server.info import parse_info
 from remedis.server.look_alikes import LookAlikeError, look_alike_in
+from remedis.server.memory import REPLY_BUFFER, Memory
 from remedis.server.network import Network
 from remedis.server.pacing import AIM, Pacer
 from remedis.server.protocol import Command, ErrorReply, Request, pack
@@ -24,6 +25,8 @@ REPLY_TIMEOUT = 10.0
 _TIME = pack([("TIME",)])
 SLOW_LINK = 0.004  # seconds for a round trip
 _TRIPS_PER_POLL = 25
+_TRIPS_PER_LOOK = 50
+_LOOK_EVERY = 0.1  # seconds between two readings of a server's memory
 _WORTH_DOUBTING = 0.001  # seconds
 _DOUBTED_FOR = 16  # requests
 _TRUSTED_FOR = 4  # requests; each slow one shrinks the next batch, so this is short
@@ -32,6 +35,14 @@ _WAIT = b"*3\r\n$4\r\nWAIT\r\n"
 
 class _Lost(TransientError):
     """The connection broke, so whether the server ran the batch is unknown."""
+
+
+class _EarlyReply(NamedTuple):
+    """The reply to a read that was sent ahead, with its seconds on the server and its bytes."""
+
+    answer: Any
+    seconds: float
+    size: int
 
 
 @dataclass
@@ -70,7 +81,9 @@ class Link:
         self._as_replica_reader = as_replica_reader
         self._client_id: int | None = None
         self._wire: Wire | None = None
-        self._ahead: list[tuple[Any, float]] | None = None  # where the reply to a read sent ahead is to go
+        self._ahead: list[_EarlyReply] | None = None  # where the reply to a read sent ahead is to go
+        self._memory: Memory | None = None
+        self._memory_read_at = 0.0
         self._about: dict[str, str] = {}
         self._clock_offset: float | None = None
         self._doubts_clock = 0  # for how many long requests to come
@@ -102,6 +115,7 @@ class Link:
         self.close()
         self._about = {}
         self.offered = {}
+        self._memory = None
         self.wire()
 
     def now_ms(self) -> int:
@@ -171,6 +185,32 @@ class Link:
         """The seconds to leave between routine checks: 25 round trips, so that they cost a slow link little."""
         return _TRIPS_PER_POLL * self.round_trip
 
+    def recent_memory(self, *, fresh: bool = False) -> Memory:
+        """Return the server's memory, from a reading that is kept for a moment. With `fresh`, ask in any case."""
+        memory = self._memory
+        # Over a slow link, the look must not take most of the time. Only a server without a limit can wait that long.
+        period = _LOOK_EVERY if memory and memory.limit else max(_LOOK_EVERY, _TRIPS_PER_LOOK * self.round_trip)
+        if memory is None or fresh or time.monotonic() - self._memory_read_at > period:
+            spent = self.spent
+            (info,) = self.exchange(Request.of([("INFO", "memory")]), (), reading=True)
+            self.spent = spent
+            self._memory = memory = Memory.from_info(parse_info(info))
+            self._memory_read_at = time.monotonic()
+        return memory
+
+    def share_of_allowance(self, size: int) -> float:
+        """Return what share `size` bytes are of the traffic that a nearly full cache can bear, or 0 for another server.
+
+        This may read INFO. It never raises: if the server is lost, the next request finds that out.
+        """
+        if 2 * size <= REPLY_BUFFER:  # even a batch of twice the size needs no free memory
+            return 0.0
+        try:
+            allowance = self.recent_memory().for_traffic
+        except Failure:
+            return 0.0
+        return size / allowance if allowance else 0.0
+
     def write_spaced(self, commands: Sequence[Command], interval: float, allow: Collection[str]) -> list[Any]:
         """Send the writes `interval` seconds apart, and only then read and return all replies.
 
@@ -208,7 +248,7 @@ class Link:
 
         If the read cannot be sent ahead, or its reply is lost, that function sends it in the ordinary way.
         """
-        kept: list[tuple[Any, float]] = []
+        kept: list[_EarlyReply] = []
         if self._wire and self._clock_offset is not None and self._ahead is None:
             try:
                 self._wire.send(_TIME + pack([command]) + _TIME)
@@ -219,7 +259,7 @@ class Link:
         def reply() -> Any:
             """Return the reply to the read that was sent ahead. If none has come, or an error, send the read now.
 
-            It also sets `spent` to the read's time on the server.
+            It also sets `spent` to the read's time on the server, and counts its bytes towards the running batch.
             """
             if self._wire and self._ahead is kept:
                 try:
@@ -228,7 +268,8 @@ class Link:
                     self.close()
             if not kept:  # it was not sent, or was lost or refused: the ordinary way deals with all of those
                 return self.exchange(Request.of([command]), (), reading=True)[0]
-            answer, self.spent = kept[0]
+            answer, self.spent, size = kept[0]
+            self.session.charge_traffic(self, size)
             return answer
 
         return reply
@@ -246,9 +287,11 @@ class Link:
         """
         if (kept := self._ahead) is not None:
             self._ahead = None
+            read_before = wire.bytes_read
             start, answer, end = replies = wire.receive(3)
             if ErrorReply not in map(type, replies):
-                kept.append((answer, spent := max(0.0, _seconds(end) - _seconds(start))))
+                spent = max(0.0, _seconds(end) - _seconds(start))
+                kept.append(_EarlyReply(answer, spent, wire.bytes_read - read_before))
                 self.session.charge(spent, to_batch=False)
 
     @property
@@ -272,7 +315,7 @@ class Link:
             lost.pop()
 
     def _timed(self, request: Request, allow: Collection[str]) -> list[Any]:
-        """Send a request once, add its server time to the session's total, and return its replies.
+        """Send a request once, charge its server time and its bytes to the session, and return its replies.
 
         The time comes from a TIME before and after the request, where that is allowed, and is stored in `spent`.
         An error reply raises, unless its code is in `allow`. A broken connection is closed, and raises `_Lost`.
@@ -291,6 +334,7 @@ class Link:
             if clocked:
                 self.session.work_until(wire.has_replied)
             self._catch_up(wire)
+            read_before = wire.bytes_read
             replies = wire.receive(request.count + 2 * clocked + 2 * with_statistics)
         except LookAlikeError:
             raise
@@ -299,6 +343,11 @@ class Link:
             raise _Lost(str(failure)) from None
         self.spent = max(0.0, time.perf_counter() - started - self.round_trip)
         statistics = (replies.pop(0), replies.pop()) if with_statistics else None
+        reply_bytes = (
+            wire.bytes_read - read_before - sum(len(each) for each in statistics or () if isinstance(each, bytes))
+        )
+        # The server holds one command at a time, and all replies until we have read them.
+        self.session.charge_traffic(self, len(request.packed) // request.count + reply_bytes)
         if clocked:
             end, start = replies.pop(), replies.pop(0)
             if isinstance(start, list) and isinstance(end, list):

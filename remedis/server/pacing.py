@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 T = TypeVar("T")
 
@@ -13,6 +13,13 @@ BYTES_PER_ELEMENT = 256  # a bigger value counts as several elements
 AIM = 0.6
 
 
+class Metered(Protocol):
+    """A connection to a server that may be short of memory."""
+
+    def share_of_allowance(self, size: int) -> float:
+        """Return what share `size` bytes are of the most that a request may bring or ask for."""
+
+
 @dataclass(slots=True)
 class RunningBatch:
     """One batch while it runs."""
@@ -20,6 +27,7 @@ class RunningBatch:
     size: int  # how many elements it may take
     done: int  # how many it took; the caller corrects this where it differs from `size`
     seconds: float = 0.0  # the longest that one of its requests held a server
+    traffic: dict[Metered, int] = field(default_factory=dict)  # the most bytes of one request on each connection
 
 
 @dataclass(kw_only=True)
@@ -54,6 +62,12 @@ class Pacer:
             innermost = self.running[-1]
             innermost.seconds = max(innermost.seconds, seconds)
 
+    def charge_traffic(self, link: Metered, size: int) -> None:
+        """Count the bytes that one request takes in a server's memory towards sizing the innermost running batch."""
+        if self.running:
+            traffic = self.running[-1].traffic
+            traffic[link] = max(traffic.get(link, 0), size)
+
     def batches(self, start: int = 16, limit: int = 4096) -> "Batches":
         """Return a new `Batches`, which sizes batches by server time: `start` elements at first, at most `limit`."""
         return Batches(self, start, limit)
@@ -68,11 +82,13 @@ class BatchSize:
         self._limit = limit
         self.value = min(start, limit)
 
-    def observe(self, seconds: float, items: int) -> None:
+    def observe(self, seconds: float, items: int, memory_share: float = 0.0) -> None:
         """Set the next batch's size, given that the last batch of `items` items took `seconds`.
 
         The size shrinks at once after a slow batch. After a quick one that was at least half full, it at most doubles.
+        `memory_share` is how much of a full cache's allowance the batch took. Above 1, it counts as slow.
         """
+        seconds = max(seconds, memory_share * self._aim)
         fitting = int(max(min(items, self.value), 1) * self._aim / max(seconds, 1e-6))
         if seconds > self._aim:
             self.value = max(1, fitting)
@@ -97,7 +113,7 @@ class Batches:
     def batch(self) -> Iterator[RunningBatch]:
         """Yield one batch, with its size, for the requests that are sent inside the `with` block.
 
-        Afterwards, size the next batch from their time on the server, and rest to keep to --duty.
+        Afterwards, size the next batch from their time and their bytes on the server, and rest to keep to --duty.
         """
         running = RunningBatch(self.size, self.size)
         self._pacer.running.append(running)
@@ -105,7 +121,8 @@ class Batches:
             yield running
         finally:
             self._pacer.running = [other for other in self._pacer.running if other is not running]
-        self._size.observe(running.seconds, running.done)
+        shares = [link.share_of_allowance(size) for link, size in running.traffic.items()]
+        self._size.observe(running.seconds, running.done, max(shares, default=0.0))
         self._pacer.rest()
 
     def without_end(self) -> Iterator[RunningBatch]:

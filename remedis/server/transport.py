@@ -32,8 +32,14 @@ class BulkParser:
         """Make a hiredis reader, and a receive buffer of `socket_read_size` bytes."""
         self.errors = 0  # counted as they are parsed, so that clean replies need no second look
         self.last_words = ""  # a server that turns us away sends one error, and then hangs up
+        self._received = 0
         self._buffer = bytearray(socket_read_size)
         self._reader = hiredis.Reader(replyError=self._error_reply, notEnoughData=_NOT_YET)
+
+    @property
+    def bytes_read(self) -> int:
+        """The bytes of all replies that have been read, to within a kilobyte."""
+        return self._received - self._reader.len()
 
     def on_connect(self, connection: Any) -> None:
         """Keep the socket of the connection that redis-py has opened."""
@@ -70,6 +76,7 @@ class BulkParser:
             if not (size := self.socket.recv_into(self._buffer)):
                 said = [str(reply) for reply in replies if isinstance(reply, ErrorReply)]
                 raise ConnectionError(said[0][:200] if said else "the server closed it")
+            self._received += size
             self._reader.feed(self._buffer, 0, size)  # type: ignore[arg-type]
 
     def _error_reply(self, message: str) -> Exception:

@@ -51,6 +51,11 @@ class Wire:
         """How many error replies have been read."""
         return self._parser.errors
 
+    @property
+    def bytes_read(self) -> int:
+        """The bytes of all replies that have been read, to within a kilobyte."""
+        return self._parser.bytes_read
+
     def send(self, packed: bytes) -> None:
         """Send packed commands once, without reading replies. Raise TransientError if the connection is lost.
 

@@ -24,9 +24,9 @@ from remedis.keyspace.scan import Page
 from remedis.keyspace.transaction import NoAtomicWrite
 from remedis.keyspace.ttl import ttl_command
 from remedis.server.connection import ReadOnlyServer
+from remedis.server.memory import Memory
 from remedis.server.pacing import Batches
 from remedis.state.history import GivenTtls, UndoBy
-from remedis.toolkit.keys.headroom import Memory
 from remedis.toolkit.keys.operation import KeyOperation
 from remedis.toolkit.keys.reading.round_trips import ask_each
 from remedis.toolkit.keys.selection.filters import NO_TTL, ServerFilters

@@ -10,11 +10,11 @@ from remedis.core.text import printable
 from remedis.framework.context import PlanContext
 from remedis.server.connection import ReadOnlyServer
 from remedis.server.link import is_our_name
+from remedis.server.memory import Memory
 from remedis.toolkit.activity.key_positions import first_key_positions
 from remedis.toolkit.activity.traffic import SCRIPTS
 from remedis.toolkit.advice.remedies import Advice, advise
 from remedis.toolkit.keys.families import family_of
-from remedis.toolkit.keys.headroom import Memory
 
 UNKNOWN_CLIENT = "an unknown client"
 MOST_ENTRIES = 16_384

@@ -9,13 +9,14 @@ from remedis.core.text import first_few
 from remedis.core.units import format_size, parse_size
 from remedis.framework.context import PlanContext
 from remedis.server.connection import ReadOnlyServer
+from remedis.server.memory import Memory
 from remedis.toolkit.config.files import ConfigFiles
 from remedis.toolkit.config.goals import shown
 from remedis.toolkit.config.guard import skips_writes_in_its_aof
 from remedis.toolkit.config.logins import DEFAULT_USER
 from remedis.toolkit.config.rights import Rights, Vocabulary
 from remedis.toolkit.config.risks import loaded_modules, startup_faults
-from remedis.toolkit.keys.headroom import Memory, harm_of_larger_backlog
+from remedis.toolkit.keys.headroom import harm_of_larger_backlog
 
 _ALWAYS = """
     aclfile always-show-logo appenddirname appendfilename cluster-config-file cluster-enabled cluster-port daemonize

@@ -9,8 +9,9 @@ from remedis.core.results import Change
 from remedis.core.text import is_secret
 from remedis.core.units import format_size, parse_size
 from remedis.server.connection import ReadOnlyServer, Server
+from remedis.server.memory import Memory
 from remedis.toolkit.config import guard
-from remedis.toolkit.keys.headroom import Memory, evictable_keys
+from remedis.toolkit.keys.headroom import evictable_keys
 
 BACKLOG = "repl-backlog-size"
 MEMORY_SETTINGS = ("maxmemory", "maxmemory-policy", BACKLOG)

@@ -13,6 +13,7 @@ from remedis.keyspace.members import Member
 from remedis.keyspace.replication import catches_up, has_as_many_keys
 from remedis.server.connection import ReadOnlyServer
 from remedis.server.info import as_dict
+from remedis.server.memory import Memory
 from remedis.toolkit.config.live import stops_writes_after_failed_save
 from remedis.toolkit.config.logins import DEFAULT_USER, live_users, lost_access, refused_login
 from remedis.toolkit.config.risks import loaded_modules
@@ -28,7 +29,7 @@ from remedis.toolkit.groups.settings import (
     replicas_needed,
     require_as_much,
 )
-from remedis.toolkit.keys.headroom import Memory, harm_of_larger_backlog, is_out_of_memory
+from remedis.toolkit.keys.headroom import harm_of_larger_backlog, is_out_of_memory
 
 # The record of a replica that may have gaps, from before the restart that clears its count of rejected commands.
 AWAITS_FULL_SYNC = "awaits-full-sync"

@@ -1,74 +1,16 @@
 """Room for new data. A server that evicts makes room by dropping keys that nobody asked to remove."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from remedis.core.errors import Failure
 from remedis.core.results import Finding
 from remedis.core.units import format_size
 from remedis.keyspace.keyspace import ReadOnlyKeyspace
 from remedis.server.connection import ReadOnlyServer
+from remedis.server.memory import Memory
 
 MOST_GROWTH = 10  # a collection that is loaded without its compact encoding takes up to so many times its memory
-_RESERVE = 0.05  # of maxmemory, for the application's own growth and for buffers
-_LEAST_RESERVE = 2**20  # a few connections with a batch each
-
-
-@dataclass(frozen=True)
-class Memory:
-    """A server's memory in use, its maxmemory and its eviction policy."""
-
-    used: int
-    limit: int  # 0 where there is none
-    policy: str
-
-    @classmethod
-    def of(cls, server: ReadOnlyServer) -> "Memory":
-        """Ask a server for its memory now."""
-        return cls.from_info(server.info("memory"))
-
-    @classmethod
-    def from_info(cls, info: dict[str, str]) -> "Memory":
-        """Return the memory in a server's INFO, without the buffers that do not count for eviction."""
-        used = int(info.get("used_memory", 0)) - int(info.get("mem_not_counted_for_evict", 0))
-        return cls(used, int(info.get("maxmemory", 0)), info.get("maxmemory_policy", "noeviction"))
-
-    @property
-    def free(self) -> int:
-        """The bytes left below maxmemory."""
-        return max(0, self.limit - self.used)
-
-    @property
-    def evicts(self) -> bool:
-        """Whether going over the limit costs keys."""
-        return bool(self.limit) and self.policy != "noeviction"
-
-    @property
-    def harm(self) -> str:
-        """What the server does above its maxmemory, in words that follow "it would"."""
-        return f"evict keys ({self.policy})" if self.evicts else "refuse writes"
-
-    @property
-    def reserve(self) -> int:
-        """The bytes below maxmemory that remedis leaves to the application: a share of it, with a minimum."""
-        return max(_LEAST_RESERVE, int(self.limit * _RESERVE))
-
-    @property
-    def room(self) -> int | None:
-        """The bytes that remedis may use, or None where there is no maxmemory."""
-        return max(0, self.free - self.reserve) if self.limit else None
-
-    def require(self, needed: int, address: str) -> None:
-        """Raise Failure unless `needed` more bytes fit below maxmemory, less the reserve.
-
-        `address` names the server in the error.
-        """
-        if self.room is not None and needed > self.room:
-            raise Failure(
-                f"{address} has {format_size(self.room)} of room below its maxmemory, less a reserve of "
-                f"{format_size(self.reserve)}, and about {format_size(needed)} is needed: it would {self.harm}. "
-                "Raise maxmemory or free some memory, then run again."
-            )
 
 
 def is_out_of_memory(server: ReadOnlyServer, memory: Memory) -> bool:

@@ -24,8 +24,8 @@ from remedis.operations.data.copy.follow import Follow
 from remedis.operations.data.copy.journal import CopyJournal, open_journal
 from remedis.operations.data.copy.lane import Lane, protected_finding
 from remedis.operations.data.copy.overlap import SharedSink
+from remedis.server.memory import Memory
 from remedis.state.history import UndoBy, UndoRecord
-from remedis.toolkit.keys.headroom import Memory
 from remedis.toolkit.keys.removal.archive_sources import selects_other_keyspaces
 from remedis.toolkit.keys.removal.archiving import prepare_archive, undo_by_archive
 from remedis.toolkit.keys.selection.filters import ServerFilters

@@ -19,7 +19,7 @@ from remedis.operations.data.split.targets import Cell, size_of
 from remedis.operations.data.split.verification import gone_failure, gone_finding
 from remedis.rdb.memory import Model, allocated, string_size
 from remedis.server.connection import ReadOnlyServer
-from remedis.toolkit.keys.headroom import Memory
+from remedis.server.memory import Memory
 
 _SAMPLES = 5
 _COMPACT_ENTRIES, _COMPACT_BYTES = 128, 64  # the servers' default limits for a listpack

@@ -28,8 +28,8 @@ from remedis.operations.data.split.rollback import plan_rollback
 from remedis.operations.data.split.source import require_type
 from remedis.operations.data.split.status import report_status
 from remedis.operations.data.split.survey import has_targets
+from remedis.server.memory import Memory
 from remedis.toolkit.advice.split_advice import advise_split
-from remedis.toolkit.keys.headroom import Memory
 from remedis.toolkit.keys.key_types import LENGTH_COMMANDS, TYPE_NAMES
 from remedis.toolkit.keys.operation import DatabaseOperation
 from remedis.toolkit.keys.reading.elements import CollectionType

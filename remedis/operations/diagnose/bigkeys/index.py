@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from remedis.operations.diagnose.bigkeys.history import EarlierReport
 from remedis.operations.diagnose.bigkeys.ttls import TtlSample
+from remedis.server.memory import Memory
 from remedis.toolkit.keys.families import Families
-from remedis.toolkit.keys.headroom import Memory
 
 
 class BigKey(NamedTuple):

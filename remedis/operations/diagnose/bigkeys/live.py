@@ -13,8 +13,8 @@ from remedis.keyspace.scan import scan_server
 from remedis.operations.diagnose.bigkeys.index import BigKey, BigKeyIndex
 from remedis.operations.diagnose.bigkeys.ttls import TtlSample
 from remedis.server.connection import ReadOnlyServer
+from remedis.server.memory import Memory
 from remedis.toolkit.keys.families import Families, sample_of
-from remedis.toolkit.keys.headroom import Memory
 from remedis.toolkit.keys.key_types import LENGTH_COMMANDS
 from remedis.toolkit.keys.selection.choice import KeyFilters
 from remedis.toolkit.keys.selection.filters import with_type_and_ttl

@@ -24,12 +24,12 @@ from remedis.operations.diagnose.bigkeys.index import BigKey, BigKeyIndex, open_
 from remedis.operations.diagnose.bigkeys.live import LiveScan
 from remedis.operations.diagnose.bigkeys.owners import open_owners
 from remedis.operations.diagnose.bigkeys.report import Reporter
+from remedis.server.memory import Memory
 from remedis.toolkit.advice import notices
 from remedis.toolkit.groups.replicas import healthy_replica
 from remedis.toolkit.keys.dumps import snapshot
 from remedis.toolkit.keys.dumps.snapshot import Download
 from remedis.toolkit.keys.families import Families
-from remedis.toolkit.keys.headroom import Memory
 from remedis.toolkit.keys.selection.choice import Databases, KeyFilters
 
 if TYPE_CHECKING:

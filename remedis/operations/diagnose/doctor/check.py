@@ -14,10 +14,10 @@ from remedis.inventory.host import Host
 from remedis.keyspace.members import Member, identify
 from remedis.operations.diagnose.doctor.sample import KeySample
 from remedis.server.connection import ReadOnlyServer
+from remedis.server.memory import Memory
 from remedis.toolkit.activity.clients import Client, read_clients
 from remedis.toolkit.groups.picture import Group
 from remedis.toolkit.groups.survey import look
-from remedis.toolkit.keys.headroom import Memory
 
 
 def _cluster_examiners() -> dict[str, Host]:

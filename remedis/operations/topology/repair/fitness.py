@@ -9,11 +9,12 @@ from remedis.core.text import count, first_few
 from remedis.core.units import format_size
 from remedis.framework.context import PlanContext
 from remedis.keyspace.members import Member
+from remedis.server.memory import Memory
 from remedis.toolkit.groups.addresses import address_for, is_machine_of
 from remedis.toolkit.groups.picture import Group, takes_own_writes
 from remedis.toolkit.groups.redirects import answers_at
 from remedis.toolkit.groups.successor import ALL_KEYS, missing_logins, refusal_of_writes, users_from
-from remedis.toolkit.keys.headroom import Memory, is_out_of_memory
+from remedis.toolkit.keys.headroom import is_out_of_memory
 
 _FEW_KEYS = 100  # the last writes may well have deleted so many
 

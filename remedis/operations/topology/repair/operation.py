@@ -26,6 +26,7 @@ from remedis.operations.topology.repair.cures import BRINGS_OR_DROPS_MEMBERS, CU
 from remedis.operations.topology.repair.outcome import ailment, is_spare, lasting_ailments, unproven_login
 from remedis.operations.topology.repair.roles import unsaved_roles
 from remedis.operations.topology.repair.stray_data import interrupted_saves
+from remedis.server.memory import Memory
 from remedis.toolkit.config.borrowed import giving_back
 from remedis.toolkit.groups.causes import Cause, causes_of
 from remedis.toolkit.groups.causes.roles import CHOOSE
@@ -42,7 +43,6 @@ from remedis.toolkit.groups.slots.stranded import stranded_keys
 from remedis.toolkit.groups.successor import roles_of
 from remedis.toolkit.groups.survey import GaveUp, look, wait_for
 from remedis.toolkit.groups.writes import failed_write, reporting_failed_snapshots
-from remedis.toolkit.keys.headroom import Memory
 from remedis.toolkit.keys.removal.archiving import prepare_archive
 
 _MAY_PASS = 5.0  # seconds; a replica reconnects in one, and Sentinels tell each other their news in two

@@ -14,6 +14,7 @@ from remedis.server.certificate import served_certificate
 from remedis.server.conf import canonical
 from remedis.server.connection import ReadOnlyServer
 from remedis.server.info import Release
+from remedis.server.memory import Memory
 from remedis.toolkit.config import guard, ledger
 from remedis.toolkit.config.at_start import harms_at_start, needs_restart, return_as_replica
 from remedis.toolkit.config.borrowed import still_borrowed
@@ -38,7 +39,7 @@ from remedis.toolkit.groups.settings import (
 )
 from remedis.toolkit.groups.successor import commands_in_use, gives_stale_reads, library_count, users_from
 from remedis.toolkit.groups.tls_links import check_links
-from remedis.toolkit.keys.headroom import MOST_GROWTH, Memory
+from remedis.toolkit.keys.headroom import MOST_GROWTH
 
 # These are renamed away in order to stop the clients that send them.
 _RENAMED_ON_PURPOSE = ("flushall", "flushdb", "keys")

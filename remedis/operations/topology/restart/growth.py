@@ -9,10 +9,11 @@ from remedis.core.units import format_size, parse_size
 from remedis.framework.context import PlanContext
 from remedis.keyspace.members import Member
 from remedis.server.connection import ReadOnlyServer
+from remedis.server.memory import Memory
 from remedis.server.protocol import ErrorReply
 from remedis.toolkit.config.files import ConfigFiles
 from remedis.toolkit.groups.settings import ENCODING_LIMITS, read_settings
-from remedis.toolkit.keys.headroom import MOST_GROWTH, Memory
+from remedis.toolkit.keys.headroom import MOST_GROWTH
 
 _PAGE = 100  # keys
 _PAGES = 10  # that are sampled in each database

@@ -6,7 +6,7 @@ from typing import Self
 
 from remedis.core.text import count
 from remedis.keyspace.members import Member
-from remedis.toolkit.keys.headroom import Memory
+from remedis.server.memory import Memory
 
 _SAMPLE = 100  # keys of each database
 _MOST_DATABASES = 16  # that are sampled

@@ -11,6 +11,7 @@ from remedis.framework.events import Event
 from remedis.framework.steps import Actions
 from remedis.keyspace.cluster import SLOTS
 from remedis.keyspace.members import Member
+from remedis.server.memory import Memory
 from remedis.toolkit.groups.slots import atomic, checks, journal, loads, outcome, planner, recovery, repair, stranded
 from remedis.toolkit.groups.slots.drain import Drains, drained_primaries, weight_of
 from remedis.toolkit.groups.slots.load_meter import CloseRecord, LoadMeter, settings_left_behind
@@ -22,7 +23,6 @@ from remedis.toolkit.groups.slots.outsiders import require_no_owner_outside
 from remedis.toolkit.groups.slots.replicas import AwaitReplicas
 from remedis.toolkit.groups.slots.spool import Spool
 from remedis.toolkit.groups.survey import look
-from remedis.toolkit.keys.headroom import Memory
 
 _PATIENCE = 5.0  # seconds for gossip, before a disagreement that we found is a refusal
 

@@ -9,12 +9,13 @@ from remedis.core.text import first_few
 from remedis.framework.context import PlanContext
 from remedis.keyspace.members import Member
 from remedis.server.connection import ReadOnlyServer
+from remedis.server.memory import Memory
 from remedis.toolkit.groups.picture import Group
 from remedis.toolkit.groups.slots import atomic
 from remedis.toolkit.groups.slots.loads import Contents
 from remedis.toolkit.groups.successor import check_slot_taker
 from remedis.toolkit.groups.versions import can_load
-from remedis.toolkit.keys.headroom import Memory, check_backlog
+from remedis.toolkit.keys.headroom import check_backlog
 
 Moves = Mapping[tuple[str, str], Sequence[int]]
 

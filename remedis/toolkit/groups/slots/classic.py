@@ -11,14 +11,14 @@ from remedis.framework.context import ApplyContext
 from remedis.framework.events import Event, Progress
 from remedis.keyspace.members import Member
 from remedis.server.connection import ReadOnlyServer, Server
+from remedis.server.memory import Memory
 from remedis.server.pacing import MAX_BATCH_BYTES
 from remedis.server.protocol import Argument, Command, ErrorReply
 from remedis.toolkit.groups.slots import copies
 from remedis.toolkit.groups.slots.loads import NOTABLE
-from remedis.toolkit.groups.slots.nodes import migration_address, set_slots
+from remedis.toolkit.groups.slots.nodes import list_keys, migration_address, set_slots
 from remedis.toolkit.groups.slots.replicas import ReplicaWatch
 from remedis.toolkit.groups.slots.spool import NOT_SAVED, REDIRECTS, Spool
-from remedis.toolkit.keys.headroom import Memory
 from remedis.toolkit.keys.sizing.sizer import THOROUGH, KeySizer
 
 WINDOW = 64  # each change of a window's state makes a node save its map to disk; more slots are hardly faster
@@ -119,10 +119,10 @@ class ClassicMover:
         Store `server` and each key's slot and size for `_send`. The keys are sized anew, since they may have grown
         since the plan. Raise Failure if a key would stall a server, or if the target has no room for the round.
         """
-        listed = server.pipeline([("CLUSTER", "GETKEYSINSLOT", slot, _LISTED_KEYS) for slot in slots])
+        listed = list_keys(server, slots, _LISTED_KEYS)
         self._server = server
         self._sizes = {}
-        self._slots = {key: slot for slot, keys in zip(slots, listed, strict=True) for key in keys}
+        self._slots = {key: slot for slot, listing in zip(slots, listed, strict=True) for key in listing.keys}
         if server.db not in self._sizer:
             self._sizer[server.db] = KeySizer(server)
         total = 0

@@ -16,13 +16,14 @@ from remedis.framework.steps import Action
 from remedis.keyspace.cluster import as_ranges, read_nodes
 from remedis.keyspace.members import Member
 from remedis.server.connection import ReadOnlyServer
+from remedis.server.memory import Memory
 from remedis.toolkit.groups.picture import Group
 from remedis.toolkit.groups.slots import atomic, checks, classic, journal, repair
 from remedis.toolkit.groups.slots.methods import MoveMethods
-from remedis.toolkit.groups.slots.nodes import await_agreement, count_keys, set_slots, spans
+from remedis.toolkit.groups.slots.nodes import await_agreement, count_keys, list_keys, set_slots, spans
 from remedis.toolkit.groups.slots.replicas import ReplicaWatch
 from remedis.toolkit.groups.slots.spool import Spool
-from remedis.toolkit.keys.headroom import MOST_GROWTH, Memory
+from remedis.toolkit.keys.headroom import MOST_GROWTH
 from remedis.toolkit.keys.sizing.sizer import THOROUGH, KeySizer
 
 _LISTED_KEYS = 50_000  # a slot cannot be listed in pages, and this many take a few milliseconds
@@ -100,7 +101,7 @@ class Mover:
         if source := fix.source:
             checks.require_fit(source, target)
             for server in source.databases():
-                names = server.call("CLUSTER", "GETKEYSINSLOT", slot, 10_000)
+                names = list_keys(server, [slot], 10_000)[0].keys
                 self._contents.note(server.db, names, KeySizer(server).measure(names, THOROUGH))
             if (
                 slot in self._contents.notable
@@ -186,10 +187,9 @@ class Mover:
         """
         names: list[bytes] = []
         for batch in server.session.batches(start=1, limit=256).split(slots, self._contents.size.__getitem__):
-            listed = server.pipeline([("CLUSTER", "GETKEYSINSLOT", slot, _LISTED_KEYS) for slot in batch])
-            for slot, keys in zip(batch, listed, strict=True):
-                names += keys
-                if len(keys) == _LISTED_KEYS:
+            for slot, listing in zip(batch, list_keys(server, batch, _LISTED_KEYS), strict=True):
+                names += listing.keys
+                if listing.is_partial:
                     spool.partial_slots.append(slot)
             yield progress
         sizes = dict(zip(names, KeySizer(server).measure(names, THOROUGH), strict=True))

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from remedis.core.errors import CommandError, Failure, TransientError
 from remedis.core.options import as_written
@@ -10,7 +10,7 @@ from remedis.framework.context import PlanContext
 from remedis.framework.events import Event, Progress
 from remedis.keyspace.cluster import as_ranges
 from remedis.keyspace.members import Address, Member
-from remedis.server.connection import Server
+from remedis.server.connection import ReadOnlyServer, Server
 from remedis.server.info import as_dict
 from remedis.server.protocol import Argument, Command
 from remedis.toolkit.groups.picture import Group
@@ -18,6 +18,15 @@ from remedis.toolkit.groups.survey import look
 
 AGREEMENT_TIMEOUT = 30.0
 _BUS_OFFSET = 10_000
+_FIRST_NAMES = 8  # these show how long a slot's names are
+_NAME_OVERHEAD = 16  # bytes in a reply
+
+
+class SlotListing(NamedTuple):
+    """Names of keys in one slot, and whether the slot may have more."""
+
+    keys: list[bytes]
+    is_partial: bool
 
 
 def migration_address(source: Member, target: Member) -> Address:
@@ -95,6 +104,24 @@ def count_keys(peer: Member, slots: Sequence[int]) -> Iterator[dict[int, int]]:
         numbers = [b"%d" % slot for slot in batch]
         counts = [server.each(("CLUSTER", "COUNTKEYSINSLOT"), numbers) for server in databases]
         yield dict(zip(batch, map(sum, zip(*counts, strict=True)), strict=True))
+
+
+def list_keys(server: ReadOnlyServer, slots: Sequence[int], most: int) -> list[SlotListing]:
+    """Return up to `most` names for each slot, and on a nearly full cache only as many as make it evict nothing."""
+    if allowance := server.link.recent_memory().for_traffic:
+        return [_list_within(server, slot, most, allowance) for slot in slots]
+    listed = server.pipeline([("CLUSTER", "GETKEYSINSLOT", slot, most) for slot in slots])
+    return [SlotListing(keys, len(keys) == most) for keys in listed]
+
+
+def _list_within(server: ReadOnlyServer, slot: int, most: int, allowance: int) -> SlotListing:
+    """Return up to `most` names of one slot, in a reply of about `allowance` bytes at most, judged by the first few."""
+    count = _FIRST_NAMES
+    keys = server.call("CLUSTER", "GETKEYSINSLOT", slot, count)
+    if len(keys) == count:
+        count = min(most, max(count, allowance // (max(map(len, keys)) + _NAME_OVERHEAD)))
+        keys = server.call("CLUSTER", "GETKEYSINSLOT", slot, count)
+    return SlotListing(keys, len(keys) == count)
 
 
 def set_slots(server: Server, slots: Sequence[int], *state: Argument) -> None:

@@ -18,10 +18,10 @@ from remedis.core.results import Finding
 from remedis.core.text import show
 from remedis.framework.context import PlanContext
 from remedis.server.connection import ReadOnlyServer
+from remedis.server.memory import Memory
 from remedis.server.pacing import MAX_BATCH_BYTES
 from remedis.server.protocol import Command, pack
 from remedis.toolkit.groups.slots.replicas import Position
-from remedis.toolkit.keys.headroom import Memory
 
 VERSION = 1
 REDIRECTS = ("ASK", "MOVED")

@@ -8,11 +8,11 @@ from remedis.core.results import Finding
 from remedis.framework.context import PlanContext
 from remedis.keyspace.cluster import SLOTS
 from remedis.keyspace.members import Member
+from remedis.server.memory import Memory
 from remedis.toolkit.groups.picture import Group
 from remedis.toolkit.groups.slots.checks import Moves
 from remedis.toolkit.groups.slots.nodes import count_keys
 from remedis.toolkit.groups.slots.repair import hides_keys
-from remedis.toolkit.keys.headroom import Memory
 
 _TRIM = 5.0  # seconds, in which a node removes the keys of an atomic migration that has just ended
 _TOO_FULL = "is at its maxmemory, and could evict keys for the big reply that shows stranded keys"

@@ -1,24 +1,18 @@
 """How many bytes of users' values may travel at once, without a stall and without an eviction."""
 
-import time
-
 from remedis.core.errors import Failure
 from remedis.core.text import show
 from remedis.core.units import format_size
 from remedis.keyspace.keyspace import Readable, ReadOnlyKeyspace
-from remedis.server.connection import ReadOnlyServer
+from remedis.server.memory import COPIES_OF_A_BATCH, Memory
 from remedis.server.pacing import MAX_BATCH_BYTES
-from remedis.toolkit.keys.headroom import Memory
 
 # An element cannot be divided. One of this size holds the server for up to 30 ms.
 LARGEST_GENTLE_ELEMENT = 8 * 2**20
 _MIN_BATCH_BYTES = 8 * 1024  # this much fits in the reply buffer that a connection has anyway
-_COPIES_OF_A_BATCH = 8  # in replies, requests and Lua's heap, with room to spare
 _COPIES_OF_AN_ELEMENT = 3
 _MEMBERS_OF_A_BUCKET = 8  # a scan returns whole buckets, and Valkey's hold seven or more
 _NO_LIMIT = 2**40
-_TRIPS_PER_LOOK = 50
-_LOOK_EVERY = 0.1  # seconds
 
 
 class ElementTooLarge(Failure):
@@ -48,14 +42,13 @@ class ByteBudget:
         """Set up a budget for a keyspace or one server. With `allow_stall`, no single element is too large."""
         self._where = where
         self.allow_stall = allow_stall
-        self._memory: dict[ReadOnlyServer, tuple[float, Memory]] = {}
 
     def for_batch(self, key: bytes) -> int:
         """Return the most bytes of a batch of several elements, by the free memory of the key's server."""
         memory = self._memory_of(key)
         if not memory.limit:
             return MAX_BATCH_BYTES
-        return max(_MIN_BATCH_BYTES, min(MAX_BATCH_BYTES, memory.free // _COPIES_OF_A_BATCH))
+        return max(_MIN_BATCH_BYTES, min(MAX_BATCH_BYTES, memory.free // COPIES_OF_A_BATCH))
 
     def for_element(self, key: bytes) -> int:
         """Return the most bytes that one element may have without stalling the key's server or making it evict.
@@ -72,10 +65,10 @@ class ByteBudget:
     def require_gentle(self, key: bytes, size: int) -> None:
         """Raise ElementTooLarge if an element of this size would stall the server, or make it evict keys.
 
-        Before it refuses, it drops the cached readings of memory, and asks the server again.
+        Before it refuses, it reads the server's memory again.
         """
         if size > self.for_element(key):
-            self._memory.clear()  # what was removed since the last look has made room
+            self._memory_of(key, fresh=True)  # what was removed since the last look has made room
             if size > self.for_element(key):
                 raise ElementTooLarge(key, size, would_evict=size <= LARGEST_GENTLE_ELEMENT)
 
@@ -91,17 +84,11 @@ class ByteBudget:
         mean = size // max(1, members)
         if mean <= _MIN_BATCH_BYTES:
             return
-        self._memory.clear()  # what was removed since the last look has made room
+        self._memory_of(key, fresh=True)  # what was removed since the last look has made room
         if self.is_short_of_memory(key) and mean * min(members, _MEMBERS_OF_A_BUCKET) > self.for_element(key):
             raise ElementTooLarge(key, mean, would_evict=True, is_scanned=members > 1)
 
-    def _memory_of(self, key: bytes) -> Memory:
-        """Return the memory of the server that holds the key, from a reading that is cached briefly."""
+    def _memory_of(self, key: bytes, *, fresh: bool = False) -> Memory:
+        """Return the memory of the server that holds the key, from a recent reading or with `fresh` from a new one."""
         server = self._where.primary_of(key) if isinstance(self._where, ReadOnlyKeyspace) else self._where
-        looked_at, memory = self._memory.get(server, (0.0, None))
-        # Over a slow link, the look must not take most of the time. Only a server without a limit can wait that long.
-        period = _LOOK_EVERY if memory and memory.limit else max(_LOOK_EVERY, _TRIPS_PER_LOOK * server.link.round_trip)
-        if memory is None or time.monotonic() - looked_at > period:
-            memory = Memory.of(server)
-            self._memory[server] = time.monotonic(), memory
-        return memory
+        return server.link.recent_memory(fresh=fresh)

@@ -30,6 +30,8 @@ _SCAN_CHUNK = 256
 _PLAIN_CHUNK = 16  # without scripts
 _PLAIN_CHUNK_ELEMENT = 2**20  # a plain chunk must fit in free memory even if its elements have this size
 _FEW_FIELDS = 1024
+_FIELDS_THAT_ALWAYS_FIT = 64
+_LONG_NAME = 1024  # bytes; on a nearly full cache, the names of more fields must fit even at this length
 
 
 def size_of(item: Any) -> int:
@@ -274,7 +276,8 @@ class ValueReader:
 
         This avoids HSCAN, which on an old server sends the values too. After a refusal, HKEYS is not tried again.
         """
-        if self._field_names and length <= _FEW_FIELDS:
+        fitting = max(_FIELDS_THAT_ALWAYS_FIT, self.budget.for_element(key) // _LONG_NAME)
+        if self._field_names and length <= min(_FEW_FIELDS, fitting):
             try:
                 (names,) = yield [("HKEYS", key)]
                 return list(names)

@@ -15,9 +15,9 @@ from remedis.inventory.host import Host
 from remedis.keyspace.conditional_script import AtLeast
 from remedis.keyspace.members import replica_addresses, replicas_in
 from remedis.server.connection import ReadOnlyServer
+from remedis.server.memory import Memory
 from remedis.server.protocol import Command
 from remedis.toolkit.keys.allocator import has_forked
-from remedis.toolkit.keys.headroom import Memory
 from remedis.toolkit.keys.reading.round_trips import ask_each
 
 _IDLE_TIME, _REFCOUNT = ("OBJECT", "IDLETIME"), ("OBJECT", "REFCOUNT")
