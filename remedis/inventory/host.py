@@ -261,7 +261,7 @@ def _port(value: object) -> int:
 
 def _patterns(value: object) -> tuple[bytes, ...]:
     """Return the globs of redis_protect. Raise ValueError for a mapping, or for text that may be several globs."""
-    if isinstance(value, str) and re.search(r"^\[.*\]$|[,\s]", value):
+    if isinstance(value, str) and re.search(r"^\[.*\]$|[,\s]|\*;.*\*", value):
         raise ValueError(f"""{value!r} may be one pattern or several; write a list, such as ["a:*", "b:*"]""")
     if isinstance(value, dict):
         raise ValueError("expected a list of patterns")

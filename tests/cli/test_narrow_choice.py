@@ -74,7 +74,7 @@ def test_extra_variables_are_read_as_in_ansible(run, db, tmp_path, flags):
     assert left(db) == ["u:7", "u:abc"]
 
 
-@pytest.mark.parametrize("listed", ["u:a*,u:7*", "u:a* u:7*", "u:a*, u:7*", "*:abc,*:7"])
+@pytest.mark.parametrize("listed", ["u:a*,u:7*", "u:a* u:7*", "u:a*, u:7*", "*:abc,*:7", "u:a*;u:7*"])
 def test_several_exclusions_in_one_value_are_refused(run, db, listed):
     assert "give each on its own" in run("delete", "--match", "u:*", "--exclude", listed).text
     assert left(db) == KEYS
@@ -90,3 +90,12 @@ def test_redis_protect_in_a_file_of_variables_is_refused(run, db, tmp_path):
 @pytest.mark.parametrize("pattern", ["* foo *", "*, Inc*", "a*[,]b*"])
 def test_one_exclusion_may_have_a_comma_or_a_space(run, pattern):
     assert run("delete", "--match", "u:*", "--exclude", pattern).code == 0
+
+
+@pytest.mark.parametrize("listed", ["u:a*,u:7*", "u:a*;u:7*"])
+def test_several_protected_patterns_in_one_value_are_refused(sandbox, server, db, listed):
+    db.set("u:7", 1)
+    server.variables["redis_protect"] = listed
+    outcome = remedis("delete", "-i", sandbox.inventory(x=[server]), "--match", "u:*", "--yes")
+    assert "write a list" in outcome.text
+    assert db.exists("u:7")

@@ -33,10 +33,10 @@ def _type_name(value: object) -> str:
 
 def _one_pattern(pattern: bytes) -> bytes:
     """Return a value of --exclude. Raise ValueError if it looks like a list, such as a:*,b:*, which spares nothing."""
-    parts = re.split(rb"(?<!\[)[, ]+", pattern)
+    parts = re.split(rb"(?<!\[)(?:[, ]+|(?<=\*);)", pattern)
     if len(parts) > 1 and all(b"*" in part and part.strip(b"*") for part in parts):
         raise ValueError(
-            f"{show(pattern)} may be several patterns; give each on its own. If it is one, write [,] or [ ]"
+            f"{show(pattern)} may be several patterns; give each on its own. If it is one, write [,], [;] or [ ]"
         )
     return pattern
 
