@@ -107,7 +107,10 @@ def count_keys(peer: Member, slots: Sequence[int]) -> Iterator[dict[int, int]]:
 
 
 def list_keys(server: ReadOnlyServer, slots: Sequence[int], most: int) -> list[SlotListing]:
-    """Return up to `most` names for each slot, and on a nearly full cache only as many as make it evict nothing."""
+    """Return up to `most` key names for each slot, with `is_partial` set where the slot may have more.
+
+    On a nearly full cache it asks slot by slot, for only as many names as make it evict nothing.
+    """
     if allowance := server.link.recent_memory().for_traffic:
         return [_list_within(server, slot, most, allowance) for slot in slots]
     listed = server.pipeline([("CLUSTER", "GETKEYSINSLOT", slot, most) for slot in slots])
@@ -115,8 +118,11 @@ def list_keys(server: ReadOnlyServer, slots: Sequence[int], most: int) -> list[S
 
 
 def _list_within(server: ReadOnlyServer, slot: int, most: int, allowance: int) -> SlotListing:
-    """Return up to `most` names of one slot, in a reply of about `allowance` bytes at most, judged by the first few."""
-    count = _FIRST_NAMES
+    """Return up to `most` key names of one slot, with `is_partial` set if it may have more.
+
+    A first request for a few names shows their length. A second asks for as many as fit in `allowance` bytes.
+    """
+    count = min(most, _FIRST_NAMES)
     keys = server.call("CLUSTER", "GETKEYSINSLOT", slot, count)
     if len(keys) == count:
         count = min(most, max(count, allowance // (max(map(len, keys)) + _NAME_OVERHEAD)))
