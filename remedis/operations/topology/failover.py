@@ -53,7 +53,10 @@ class FailoverGoal:
     regrouped: list[str] = field(default_factory=list)  # those primaries, and their direct replicas
 
     def is_possible(self, roles: Roles) -> bool:
-        """Return whether each of its hand-overs is made, or can still be made."""
+        """Return whether the goal has hand-overs, and each is made or can still be made.
+
+        That takes both servers in `roles`, and a healthy successor that is a primary or still follows the old one.
+        """
         return bool(self.successors) and all(
             old in roles and new in roles and roles[new].healthy and roles[new].primary in (None, old)
             for old, new in self.successors.items()
@@ -170,9 +173,10 @@ class Failover(GroupOperation):
             Survey.of(context).consider(host)
 
     def _choose(self, group: Group, roles: Roles, goal: FailoverGoal) -> dict[str, str]:
-        """Return the successor of each primary that is to step down, by --spread, by --to, or else by the selection.
+        """Return {primary: successor} for the primaries that step down, by --spread, by --to, or else by the selection.
 
         Raise Failure if --to is no member, if it is needed and missing, or if a primary has no fit replica.
+        Shards that an earlier batch of hosts has done are left out.
         """
         if self.spread:
             return plan_spread(roles) if group.is_cluster and not goal.settled else {}

@@ -280,7 +280,10 @@ def _unknown_nodes(run: Run, fleet: Fleet, hosts: Sequence[Host], words: set[str
 
 
 def _has_unfinished_drain(context: PlanContext, group: Group, names: Collection[str]) -> bool:
-    """Return whether a leaving node has given its last slot away, and its keys are not yet known to have arrived."""
+    """Return whether one of the leaving nodes `names` has no slot left, and is still a source in the move's journal.
+
+    Its keys are then not yet known to have arrived.
+    """
     sources = journal.load(context).sources
     return any(member.name in names and member.id in sources and not member.own.ranges for member in group.live)
 

@@ -34,6 +34,7 @@ def address_for(follower: Member, target: Member, group: Group) -> Address:
     """Return the address to give a server that is to follow the target, with the TLS or plain port that it needs.
 
     Raise Failure if the target has no port of that kind, or only a loopback address for a follower on another machine.
+    An address by which others know the target already is preferred. Otherwise it is the one that the target announces.
     """
     is_tls = _replicates_by_tls(follower.server)
     settings = target.server.config("*port")

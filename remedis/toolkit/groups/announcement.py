@@ -169,9 +169,9 @@ class Announcement(ExitStack):
             self._are_others_barred = True
 
     def fence(self) -> Iterator[Event]:
-        """Wait until no unanswered SENTINEL FAILOVER can still reach its Sentinel.
+        """Kill the connection of each unanswered SENTINEL FAILOVER, so that the request cannot arrive late.
 
-        After --recover-for, yield a warning for each Sentinel that may still get one, and go on.
+        Try until --recover-for has run out. Then yield a warning for each Sentinel that may still get one, and go on.
         """
         deadline = time.monotonic() + self._context.run.recover_for
         for sentinel in sorted(self._unanswered, key=lambda each: each.name):
@@ -213,7 +213,11 @@ class Announcement(ExitStack):
         return (host.decode(), int(port)) != address_in(sentinel.primary)
 
     def _is_fenced(self, sentinel: Sentinel) -> bool:
-        """Ping the Sentinel, and return whether a request on its lost connection can no longer arrive."""
+        """Send the Sentinel a PING to cancel its unanswered request, and return whether that can no longer arrive.
+
+        The PING does the fencing: before it, our link ends the lost connection on the Sentinel with CLIENT KILL.
+        Return False if that kill fails, or if the Sentinel does not answer.
+        """
         with suppress(TransientError):
             sentinel.server.call("PING")  # which first closes the lost connection on the Sentinel's side
             return sentinel.host.endpoint.address not in self._context.session.unfenced

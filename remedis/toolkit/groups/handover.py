@@ -218,7 +218,10 @@ class HandOver(Action):
         yield from self.effects()
 
     def _switch(self, context: ApplyContext, group: Group) -> None:
-        """Have the replica take over, by CLUSTER FAILOVER in a cluster and else by FAILOVER."""
+        """Have the replica take over, by CLUSTER FAILOVER in a cluster and else by FAILOVER, and wait until it has.
+
+        Raise Failure if it does not in time.
+        """
         primary, replica = group.member(self.primary), group.member(self.replica)
         if group.is_cluster:
             switch_in_cluster(context, primary, replica)
@@ -282,7 +285,7 @@ class HandOver(Action):
         return group.disagreement() or _missing_link(group, replica)
 
     def _paused(self, context: ApplyContext, group: Group) -> str | None:
-        """Return a reason to wait if CLIENT PAUSE seems to hold the successor's writes."""
+        """Probe the successor, and return a reason to wait if CLIENT PAUSE seems to hold its writes. Else None."""
         if is_paused(context, group.member(self.replica), group.member(self.primary)):
             return f"{self.replica} seems paused, and would take no writes. CLIENT UNPAUSE ends a pause"
         return None
@@ -398,7 +401,7 @@ def _missing_link(group: Group, replica: Member) -> str | None:
 
 
 def _await_rivals(old_primary: Member, rivals: Sequence[Member]) -> None:
-    """Wait until each replica that Sentinel could pick instead has every write of the old primary.
+    """Wait until each of `rivals`, the other replicas that Sentinel could pick, has every write of the old primary.
 
     Raise SentinelsRefuse if that takes over two seconds.
     """
@@ -435,7 +438,7 @@ def send_clients_away(context: ApplyContext, old_primary: Member) -> list[Findin
 
 
 def disconnect_subscribers(context: ApplyContext, member: Member) -> int:
-    """Disconnect the applications' subscribers from a server that no longer serves, and return how many there were."""
+    """Disconnect a server's pub/sub clients, and return how many there were. The fleet's own and ours are spared."""
     server = context.writable(member.server)
     # By id, since our lock is a subscription too.
     clients = read_clients(server, allow_stall=True)

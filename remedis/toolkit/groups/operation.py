@@ -100,6 +100,7 @@ def _when_at_rest(context: PlanContext) -> Generator[Pause, None, Group]:
 
     If the wait runs out, return it all the same. A member that is down is waited for only when the job plans again
     after a fault.
+    There is no wait during a stuck FAILOVER, or if the Sentinels have missed a hand-over.
     """
     group = look(context)
     is_after_a_fault = context.job.plans > 1
@@ -276,7 +277,7 @@ def without_ghosts(group: Group, roles: Roles) -> dict[str, Role]:
 
 
 def with_outage(said: str, counts: Mapping[str, int]) -> str:
-    """Return the message `said`, and add the time without a primary if `counts` has any."""
+    """Return the message `said`, with "; no primary for ..." added if `counts["no_primary_ms"]` is not 0."""
     milliseconds = counts["no_primary_ms"]
     return f"{said}; no primary for {format_duration(milliseconds / 1000)}" if milliseconds else said
 

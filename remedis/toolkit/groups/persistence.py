@@ -68,7 +68,10 @@ def _live_only_persistence(context: PlanContext, member: Member) -> str | None:
 
 
 def warn_of_blind_save(context: PlanContext, member: Member) -> Iterator[Finding]:
-    """Yield a warning if remedis cannot read a server's files: its role is saved by CONFIG REWRITE, or not at all."""
+    """Yield a warning if a server has no file access: its role is then saved by CONFIG REWRITE, or not at all.
+
+    A cluster node gets none, since it saves its role itself.
+    """
     if member.node or member.host.file_access:
         return
     if obstacle := role_obstacle(context, member):

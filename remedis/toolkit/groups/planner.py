@@ -277,7 +277,10 @@ def _overwriting_obstacle(roles: Roles, role: Role, primary: Role) -> str | None
 
 
 def is_kept(roles: Roles, name: str, primary: str) -> bool:
-    """Return whether all data of the server `name` is on `primary`, or on a server whose differences are archived."""
+    """Return whether all data of the server `name` is on `primary`, or on a server whose differences are archived.
+
+    A linked replica is judged by the server that it mirrors.
+    """
     source = roles[source_of(roles, name)]
     keepers = [role for role in roles.values() if role.saved or role.name == primary]
     return source in keepers or any(keeper.has_all_of(source) for keeper in keepers)
@@ -507,7 +510,10 @@ def plan_spread(roles: Roles) -> dict[str, str]:
 
 
 def _evening_chain(roles: Roles) -> list[str]:
-    """Return replicas whose promotions together take one primary from a machine to one with at least two fewer."""
+    """Return replicas whose promotions together take one primary from a machine to one with at least two fewer.
+
+    The list is empty if there are no such replicas.
+    """
     load = primaries_by_machine(roles)
     moves: dict[str, list[Role]] = defaultdict(list)  # by machine: the replicas that its primaries could hand over to
     for role in sorted(roles.values(), key=lambda role: role.name):

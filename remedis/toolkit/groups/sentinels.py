@@ -80,7 +80,7 @@ class Sentinel:
 
     @property
     def candidates(self) -> list[Entry]:
-        """The replicas that it could promote now."""
+        """Its entries of the replicas that it could promote now: they are up, and their priority is not 0."""
         reachable = (entry for entry in self.replicas if entry["flags"] == b"slave" and is_port(int(entry["port"])))
         return [entry for entry in reachable if int(entry["slave-priority"])]
 

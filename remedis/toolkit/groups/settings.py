@@ -167,6 +167,7 @@ def may_change_at_start(name: str, live: str, saved: str) -> bool:
     """Return whether it is known to be harmless that a restart changes a setting from its `live` to its `saved` value.
 
     Harmless means that no client is locked out and no write is lost.
+    A size limit may only rise, and a setting that this module does not list gives False.
     """
     if name in (*AT_LEAST, "cluster-databases", "maxclients", "maxmemory"):
         with suppress(ValueError):
@@ -215,7 +216,7 @@ def _as_limit(value: str) -> float:
 
 
 def replicas_needed(settings: Settings) -> int:
-    """Return how many replicas a primary with these settings needs to take writes."""
+    """Return how many replicas a primary needs to take writes: min-replicas-to-write, or 0 if the max lag is 0."""
     return 0 if settings.get("min-replicas-max-lag") == "0" else int(settings.get("min-replicas-to-write", 0))
 
 
@@ -255,6 +256,8 @@ def compare_settings(primary: Member, successor: Member) -> Iterator[Finding]:
     """Compare a successor's settings with its primary's, and yield a warning for what clients may notice.
 
     Raise Failure for a difference that would break clients or replication.
+    Those are another tls-replication or tls-cluster, a lower limit on the size of requests or, under a primary of Redis
+    6.2, replica-serve-stale-data no.
     """
     ours, theirs = read_settings(primary), read_settings(successor)
     if not (ours and theirs):

@@ -188,7 +188,10 @@ def users_from(model: Member, primary: Member | None = None) -> str:
 
 
 def missing_logins(primary: Member, other: Member, but: Collection[str] = ()) -> list[str]:
-    """Return the users, passwords and rights that the primary has and the other lacks, except the users in `but`."""
+    """Return a phrase for each user, password or right that the primary has and `other` lacks.
+
+    The users in `but` are left out.
+    """
     had = {name: user for name, user in live_users(primary.server, primary.name).items() if name not in but}
     has = live_users(other.server, other.name)
     return list(lost_access(had, primary.server.release, has, other.server))
@@ -203,13 +206,19 @@ def require_login(follower: Member, primary: Member) -> None:
 
 
 def login_obstacle(follower: Member, primary: Member) -> str | None:
-    """Return what keeps a follower from logging in to this primary and replicating, as far as its settings show."""
+    """Return why the primary would refuse this follower's masteruser and masterauth, or its PSYNC. Else None.
+
+    A cluster node that hides its settings gives None.
+    """
     settings = read_settings(follower)
     return replication_obstacle(primary, settings["masteruser"], settings["masterauth"]) if settings else None
 
 
 def replication_obstacle(primary: Member, username: str, password: str) -> str | None:
-    """Return what keeps a replica with this masteruser and masterauth from following the primary."""
+    """Return why the primary would refuse a replica with this masteruser and masterauth, or its PSYNC. Else None.
+
+    No login is tried. It goes by the primary's ACL users.
+    """
     problem = refused_login(live_users(primary.server, primary.name), username, password)
     return problem or _lacking_right(primary.server, (password and username) or DEFAULT_USER)
 
@@ -305,7 +314,7 @@ def is_stopped_by_a_snapshot(member: Member) -> bool:
 
 
 def gives_stale_reads(member: Member) -> bool:
-    """Return whether a server has served reads, and would go on with that as a replica that has not synchronised."""
+    """Return whether a server has served reads, and replica-serve-stale-data lets it do so as an unsynced replica."""
     has_readers = member.server.info("stats").get("keyspace_hits", "0") != "0"
     return has_readers and member.server.setting("replica-serve-stale-data") != "no"
 
@@ -340,6 +349,7 @@ def lack_of_keys(primary: Member, replica: Member) -> str | None:
     """Return a complaint, with both counts, if a replica has caught up and has under 99% of its primary's keys.
 
     Return None if it has enough, or is still behind.
+    It waits briefly for the replica to catch up.
     """
     ours, theirs = primary.server, replica.server
     is_caught_up = partial(catches_up, ours, theirs, _CATCH_UP)

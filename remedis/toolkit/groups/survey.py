@@ -164,7 +164,10 @@ class Survey:
         return members
 
     def _belongs(self, member: Member, members: dict[str, Member]) -> bool:
-        """Return whether a server shares the members' data, or replicates with one of them but has not yet synced."""
+        """Return whether a server has a live member's replication id, or replicates with one and has not yet synced.
+
+        If the job has a roster of the whole group, only the replication id of a primary counts.
+        """
         live = [other for other in members.values() if other.connection]
         if self._has_roster:
             return any(other.is_primary and other.replication_id == member.replication_id for other in live)
@@ -248,7 +251,7 @@ class Survey:
         return sorted(found.values(), key=lambda sentinel: sentinel.name)
 
     def _add_sentinel(self, host: Host, found: dict[str, Sentinel]) -> Sentinel | None:
-        """Read a Sentinel and add it to `found`. Return it, or None if it was there already."""
+        """Read a Sentinel and add it to `found`, by run id or else name. Return it, or None if it was there already."""
         sentinel = self._read_sentinel(host)
         key = sentinel.server.about.get("run_id", host.name) if sentinel.connection else host.name
         if key in found and found[key].service != sentinel.service:
@@ -390,6 +393,7 @@ def wait_for(context: PlanContext, obstacle: Obstacle, patience: float | None = 
     """Survey the group until `obstacle(group)` returns no reason to wait, and return that Group. Yield Pauses between.
 
     Raise GaveUp after `patience` seconds, by default --recover-for, in which no load or sync has got further.
+    A TransientError, from the survey or from `obstacle`, counts as a reason to wait.
     """
     patience = context.run.recover_for if patience is None else patience
     started = progressed_at = time.monotonic()

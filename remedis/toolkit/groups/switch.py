@@ -71,7 +71,7 @@ def switch(context: ApplyContext, primary: Member, replica: Member, address: Add
 
 
 def _find_out(context: ApplyContext, primary: Member, replica: Member, prompt: Callable[[], bool]) -> bool:
-    """Return whether the replica has taken over, after a request was lost. A FAILOVER that is stuck is ended.
+    """After a lost request, end any stuck FAILOVER so that one server serves, and return whether that is the replica.
 
     `prompt` asks the replica to acknowledge its offset. Once the primary replies, the lost request can no longer
     arrive. Raise Failure if neither server tells within --recover-for.
@@ -211,7 +211,7 @@ def _is_known_to_be_primary(context: ApplyContext, member: Member) -> bool:
 
 
 def _follows_again(context: ApplyContext, replica: Member) -> bool:
-    """Return whether the replica's link is up. If it has become a primary, first send it back with REPLICAOF."""
+    """Send the replica back with REPLICAOF if it has become a primary, and return whether its link was up."""
     info = _replication(context, replica)
     if info["role"] == "master":
         ask(context, replica, "REPLICAOF", *replica.followed_address)

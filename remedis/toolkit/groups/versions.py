@@ -17,7 +17,10 @@ def can_load(reader: Release, writer: Release) -> bool:
 
 
 def may_skip_commands(replica: Release, primary: Release) -> bool:
-    """Return whether the primary may send commands that the replica does not know. It skips those, and goes on."""
+    """Return whether the primary may send commands that the replica does not know. It skips those, and goes on.
+
+    That is so if the replica has an older major or minor version, or is of another engine and cannot load the dump.
+    """
     if replica.engine != primary.engine:
         return not can_load(replica, primary)
     return replica.version[:2] < primary.version[:2]

@@ -76,7 +76,7 @@ def require_other_server(context: PlanContext, first: Host) -> None:
 
 
 def require_its_place(context: PlanContext, shards: Sequence[NewShard], first: Host) -> None:
-    """Raise Failure unless this server knows all nodes, and is a primary with slots or a replica with a link.
+    """Raise Failure unless this job's server knows all nodes, and is a primary with slots or a replica with a link.
 
     The job of the host `first` makes the whole cluster, so the failure points to that host.
     """

@@ -100,7 +100,11 @@ def _require_own_dumps(context: PlanContext, primary: Member, replica: Member) -
 
 
 def _differences(group: Group, primary: Member, replica: Member) -> Iterator[Finding]:
-    """Yield a warning for each way in which a new replica could not copy or replace its primary."""
+    """Yield a warning for each reason why `failover` would refuse a new replica, and one if it has fewer databases.
+
+    The reasons are unsafe settings, lower limits, other TLS settings, new evictions, missing commands and refused
+    writes.
+    """
     try:
         require_defaults([replica])
     except Failure as cause:

@@ -32,7 +32,7 @@ class Drawbacks(NamedTuple):
 
 
 def drawbacks_of(member: Member, shard: Sequence[Member]) -> Drawbacks:
-    """Return what speaks against a server as the primary, compared with the live servers in `shard`.
+    """Return a sort key of a server's flaws as the primary, compared with the live servers in `shard`. Lower is better.
 
     It may take writes of its own, lack keys or logins, evict, refuse writes, save nothing, or have a poor priority.
     """

@@ -242,7 +242,7 @@ def _given_back(case: Case) -> Actions:
 
 
 def _require_chosen_primary(chosen: Member | None) -> None:
-    """Raise Failure if the server that --to names is a replica, in a group that serves."""
+    """Raise Failure if `chosen`, the member that --to names, is a replica. Call it only for a group that serves."""
     if chosen and not chosen.is_primary:
         raise Failure(f"the group serves, and {chosen.name} is not its primary. `remedis failover --to` changes that")
 
@@ -269,7 +269,7 @@ def _limits_of_the_picture(case: Case, *, is_broken: bool) -> Iterator[Finding]:
 
 
 def _unmet(context: PlanContext, treated: _Treated, group: Group) -> str | None:
-    """Return what is still wrong with the group after the cures, or None if nothing is.
+    """Diagnose the group again after the cures, and return a message on what is still wrong, or None.
 
     The problems in `treated.lasting` do not count. If nothing else is wrong, each primary is sent a test write. Raise
     PlanAgain for a cause that no plan has seen, and Failure if a member has restarted during the repair.

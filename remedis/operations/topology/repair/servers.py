@@ -169,7 +169,7 @@ def _has_files_in_reach(case: Case, host: Host) -> bool:
 
 
 def _loss_as_replica(case: Case, primary: Host) -> str | None:
-    """Return why a stopped replica must not start, or None if it may.
+    """Connect to a stopped replica's primary, and return why the replica must not start, or None if it may.
 
     It must not if its primary is empty, or if neither its primary nor any other member answers.
     """

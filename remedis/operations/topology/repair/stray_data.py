@@ -143,7 +143,7 @@ class _Saves(dict[tuple[str, str, str, int], Mapping[str, int]]):
 def _what_may_have_emptied(primary: Member, before: Mapping[str, int]) -> str | None:
     """Return a phrase such as "was flushed" if the primary may have lost its data, and else None.
 
-    `before` has its earlier numbers of calls, by command. The signs are a flush, a REPLICAOF or a reset of its
+    `before` is an earlier reading of its calls, by command. The signs are a flush, a REPLICAOF or a reset of its
     statistics since then. Its number of keys does not tell, as it refills.
     """
     now = primary.server.command_calls()

@@ -311,7 +311,7 @@ def unverified_restarts(context: PlanContext, group: Group, goal: RestartGoal) -
 
 
 def _still_runs(member: Member) -> bool:
-    """Return whether a server answers a PING."""
+    """Return whether a server answers a PING, and is still the process from before the restart command."""
     with suppress(Failure):  # the link refuses a new process
         return bool(member.server.call("PING"))
     return False

@@ -101,7 +101,7 @@ class RestartGoal:
         return run_id_of(server) != self.run_ids[name]
 
     def lent_role(self) -> dict[str, Any]:
-        """Return the record that lets a later run give the primary its role back."""
+        """Return the record that lets a later run give the primary its role back: `primary`, `since`, `regrouped`."""
         return {"primary": self.primary, "since": self.since, "regrouped": self.regrouped}
 
     def _is_outdated(self, context: PlanContext, member: Member) -> bool:

@@ -21,7 +21,7 @@ _MOST_SILENCE = 15  # seconds; an idle primary pings its replicas every ten
 
 
 def cloned_nodes(cluster: Group, _: PlanContext) -> Iterator[Cause]:
-    """Yield a cause for each pair of servers with one node id, as after a copy of nodes.conf.
+    """Yield a `split-brain` cause for each pair of servers with one node id, as after a copy of nodes.conf.
 
     The cluster takes the two for one node, and never parts them.
     """
@@ -80,7 +80,7 @@ def moved_nodes(cluster: Group, _: PlanContext) -> Iterator[Cause]:
 
 
 def mixed_up_epochs(cluster: Group, _: PlanContext) -> Iterator[Cause]:
-    """Yield a cause for the first primary whose config epoch another node believes to be higher than it is."""
+    """Yield a `moved-nodes` cause for the first primary whose config epoch another node believes to be too high."""
     for primary, other in overrated_epochs(cluster)[:1]:
         evidence = (
             f"{other.name} has a higher epoch for {primary.name} than that node has, as happens when nodes trade "
@@ -152,7 +152,7 @@ def open_slots(cluster: Group, _: PlanContext) -> Iterator[Cause]:
 
 
 def retired_nodes(cluster: Group, context: PlanContext) -> Iterator[Cause]:
-    """Yield one cause for the dead nodes that will not return, with their names in `details`.
+    """Yield one `ghost-node` cause for the dead nodes that will not return, with their names in `details`.
 
     Yield none if one of them has slots or replicas. Yield none either while another node is down and may return,
     since its gossip would bring the forgotten nodes back.

@@ -109,7 +109,8 @@ def _stated_groups(group: Group) -> dict[str, list[Member]]:
 def _foreign_links(group: Group, head: Member, fellows: Sequence[Member]) -> Iterator[Cause]:
     """Yield a cause for each of `fellows` that seems to follow another service's server by mistake.
 
-    `head` is the primary that the inventory's redis_replica_of gives to `fellows`.
+    `head` is the primary that the inventory's redis_replica_of gives to `fellows`. A link counts if `head` does not
+    answer, or if it is that of `head` itself, which is unsynced and has its own writes.
     """
     for followed in (each for each in group.live if _is_stranger(each, fellows)):
         for replica in (each for each in fellows if each.connection and group.primary_of(each) == followed.name):

@@ -172,6 +172,7 @@ def doubtful_successor(group: Group, primary: Member) -> str | None:
     """Return a message that asks for --to, if the Sentinels name a server that is down and `primary` may lack its data.
 
     A replica that restarts without its replicaof line is such a primary.
+    Return None if `primary` has keys and was promoted from a replica that had synced.
     """
     named = group.members.get(group.named_primary or "")
     if not (named and named in group.absent and primary.is_primary):
@@ -188,7 +189,10 @@ def doubtful_successor(group: Group, primary: Member) -> str | None:
 
 
 def may_lose_writes(group: Group, plan: Sequence[Mending]) -> bool:
-    """Return whether the plan puts a replica, or a former one, in the place of a server whose data cannot be read."""
+    """Return whether the plan puts a replica, or a former one, in the place of a server whose data cannot be read.
+
+    That server is down or is no member, so any writes that it had not passed on are lost.
+    """
     if plan and group.absent and _have_left_one_primary(group):
         return True
     strangers = [each for each in group.live if group.primary_of(each) == UNKNOWN and not each.is_detached]

@@ -28,7 +28,10 @@ _MAX_RETRIES = 3  # Redis tries a failed import again for ever
 
 
 def obstacle(source: Member, target: Member) -> str | None:
-    """Return why these two nodes cannot use atomic migration, or None if they can."""
+    """Return why these two nodes cannot use atomic migration, or None if they can.
+
+    Their releases may have none in common, or a Valkey source may lack a masterauth or have several databases.
+    """
     if not any(
         all(peer.server.offers(name) for peer in (source, target))
         for name in ("cluster|migration", "cluster|migrateslots")

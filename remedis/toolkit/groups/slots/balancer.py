@@ -316,7 +316,7 @@ class Balancer:
     def _plan(
         self, owners: list[str], load: Sequence[int], weights: dict[str, float], pinned: set[int]
     ) -> Generator[Event, None, tuple[planner.SlotPlan, bool]]:
-        """Return the plan for the slots, and whether the approved moves differ from those that the cluster needs now.
+        """Return the plan for the slots, and whether a saved plan's moves differ from those that the cluster needs now.
 
         `owners` and `load` are by slot, and the slots in `pinned` must stay. A slot with a key too big for MIGRATE
         yields a warning and, without --allow-stall, is added to `pinned`.

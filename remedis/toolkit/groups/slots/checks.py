@@ -120,6 +120,7 @@ def resyncs(cluster: Group, moves: Moves, after: Sequence[str], needs: Mapping[s
 
     Raise Failure if that owner has no room for a replication backlog. `after` has each slot's planned owner, and
     `needs` the bytes that each target gets.
+    A primary with cluster-allow-replica-migration no stays a primary, and is left out.
     """
     name = "cluster-allow-replica-migration"
     last_targets = {source: target for source, target in moves if source not in after}

@@ -89,6 +89,7 @@ class ClassicMover:
 
         If the cluster has replicas, keys stay in a spool file until `watch` shows that the target's replicas have them.
         Any other order of these steps loses keys, or sends clients round in circles.
+        Yield `progress`, and warnings on single keys. After a failure the slots stay open.
         """
         source, target = self._source, self._target
         giver, taker = self._context.writable(source.server), self._context.writable(target.server)

@@ -15,7 +15,7 @@ def exists(server: ReadOnlyServer, key: bytes) -> bool:
 
 
 def are_equal(source: ReadOnlyServer, target: ReadOnlyServer, key: bytes, size: int) -> bool:
-    """Return whether two nodes hold the same value under this key.
+    """Return whether two nodes hold the same value under this key. Its TTL is not compared.
 
     `size` is the bytes of the source's copy, which is small enough to move. A far larger copy on the target counts
     as different, and is not read.

@@ -34,7 +34,11 @@ class MoveMethods:
         return not obstacle
 
     def stall(self, peer: Member, slot: int) -> Finding | None:
-        """Return a warning if MIGRATE of the slot's largest key would hold the node for longer than --stall-limit."""
+        """Return a warning if MIGRATE of the slot's largest key would hold the node for longer than --stall-limit.
+
+        Its code is `stall` with --allow-stall, and else `pinned`: the slot must stay. A scan must have found a big key
+        in it.
+        """
         (db, key) = self.contents.notable[slot]
         size = self.contents.largest[slot]
         kind, seconds = checks.stall_of(peer.database(db), key, size)

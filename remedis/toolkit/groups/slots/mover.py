@@ -139,7 +139,7 @@ class Mover:
         return classic.windows(slots, weights, most, atomic.SPOOLED_TASK_KEYS)
 
     def _fitting(self, windows: Iterator[list[int]], target: Member) -> Iterator[list[int]]:
-        """Divide batches of slots so that each fits below the target's maxmemory, even if its keys grow on the way.
+        """Yield the batches of slots, split so that each fits below the target's maxmemory even if its keys grow.
 
         An atomic import ignores maxmemory. Raise Failure once the target has no room for the next one.
         """

@@ -62,6 +62,7 @@ def plan(
 
     `owners` and `loads` are by slot, and `weights` by node id. `threshold` is the fraction by which a node may miss
     its fair share. A node of weight 0 is drained, and a slot in `pinned` stays where it is.
+    The plan's `balanced` is False if it misses the threshold, or leaves a slot on a node of weight 0.
     """
     loads = loads if any(loads) else [1.0] * len(owners)
     best = _Assignment(owners, loads, weights, threshold, pinned)

@@ -198,12 +198,12 @@ def _holders(cluster: Group, slots: Sequence[int]) -> dict[int, set[str]]:
 
 
 def nodes_hiding_keys(cluster: Group) -> list[Member]:
-    """Return the primaries that do not show their keys in other nodes' slots."""
+    """Return the primaries whose release would not show keys in other nodes' slots, whether or not they have any."""
     return [peer for peer in cluster.primaries if hides_keys(peer)]
 
 
 def hides_keys(node: Member) -> bool:
-    """Return whether a node hides the keys of slots which are not its own.
+    """Return whether a node's release hides the keys of slots which are not its own, whether or not it has any.
 
     With its atomic migration, Redis began to hide the keys of a slot that the node neither owns nor imports.
     """

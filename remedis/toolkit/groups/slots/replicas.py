@@ -135,7 +135,7 @@ class ReplicaWatch:
         return replicas_in(self._primary.server.info("replication"))
 
     def _reached(self, position: Position) -> bool:
-        """Return whether all replicas have reached this position.
+        """Return whether all replicas have reached this position. With no replicas, return True.
 
         WAIT cannot tell, since these writes came from the source node, and not from our connection.
         """

@@ -62,7 +62,7 @@ def check_none_at_stake(context: PlanContext, cluster: Group, moves: Moves) -> I
 
 
 def _is_too_full_to_check(node: Member) -> bool:
-    """Return whether a node could evict keys for the big reply that shows its hidden keys."""
+    """Return whether a node's release hides stranded keys, and the big reply that shows them could evict keys."""
     return hides_keys(node) and (memory := Memory.from_info(node.info)).evicts and not memory.room
 
 
@@ -70,6 +70,7 @@ def _has_keys_in(node: Member, slots: Sequence[int]) -> bool:
     """Return whether a node has keys in these slots, which it does not own.
 
     A node that hides such keys cannot be asked by slot, so a hidden key in any slot counts.
+    That check can wait for five seconds.
     """
     return bool(slots and (_has_hidden_keys(node) if hides_keys(node) else keys_in(node, slots)))
 
