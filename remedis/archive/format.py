@@ -109,7 +109,10 @@ class SavedPage(NamedTuple):
         return self.number + 1 + index
 
     def batch(self, index: int) -> Batch:
-        """Return the key at this index as a Batch that holds its whole value, and is marked as emptying the key."""
+        """Return the key at this index as a Batch that holds its whole value, and is marked as emptying the key.
+
+        `replaced_by` is set too, if the key was saved because it was overwritten.
+        """
         page = self.page
         batch = Batch(page.keys[index], page.type, page.length(index), page.items(index), empties=True)
         batch.expires_at = page.expiries[index] or None

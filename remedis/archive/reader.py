@@ -233,6 +233,7 @@ class ArchiveReader:
 
         With `only`, just the batches that this run has saved are included.
         Each key's batches are divided into its own, those of earlier keys with its name, and those of its groups.
+        In each ArchivedKey, those are `parts`, `older` and `groups`.
         """
         for key, rows in groupby(self._select("*", sources, "AND db = ? ORDER BY key, n DESC", db), itemgetter(-1)):
             parts = [Part(*row[:-3]) for row in rows]
@@ -317,7 +318,10 @@ class ArchiveReader:
         self._index.execute(query, (page, json.dumps(list(map(_hash, keys)))))
 
     def _take_out_shared_names(self) -> None:
-        """Index a page's key as a batch of its own wherever the archive holds its name more than once."""
+        """Index a page's key as a batch of its own wherever the archive holds its name more than once.
+
+        The key is then marked as left out of its page, so that all batches of one name are restored together.
+        """
         index = self._index
         if index.execute("SELECT 1 FROM page").fetchone():
             keys = index.execute("SELECT DISTINCT key FROM part")
@@ -368,7 +372,7 @@ class ArchiveReader:
         self._index.execute(f"INSERT INTO part VALUES ({','.join('?' * len(row))})", row)
 
     def _page_entries(self, sources: list[str]) -> list[PageEntry]:
-        """Return the index's entries for the pages of these sources."""
+        """Return the index entry (number, offset, run and database) of each page of small keys from these sources."""
         entries = map(PageEntry._make, self._index.execute("SELECT * FROM page").fetchall())
         return [entry for entry in entries if entry.source in sources]
 

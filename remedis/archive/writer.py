@@ -148,7 +148,10 @@ class ArchiveWriter:
             self._note_settled(outcomes)
 
     def in_doubt(self, sources: Collection[str], db: int) -> dict[int, Batch]:
-        """Return the saved batches, by number, for which no line says whether they were removed."""
+        """Return the saved batches, by number, for which no line says whether they were removed.
+
+        Only those of these sources and this database are included. They are read back from the file, with their items.
+        """
         return {number: parse_batch(line) for number, line in self._lines(self._doubts, sources, db)}
 
     def pages_in_doubt(self, sources: Collection[str], db: int) -> list[SavedPage]:
@@ -173,6 +176,7 @@ class ArchiveWriter:
         """Append and sync the end record, without which `restore` refuses the archive. The file stays open.
 
         Raise Failure if that write fails, unless an earlier write has failed already.
+        It does nothing if the file ends with that record already.
         """
         if self._finished:
             return

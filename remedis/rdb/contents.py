@@ -94,7 +94,10 @@ class DumpContents(Dump):
                 given_back = cursor.at
 
     def stream_state(self, key: DumpedKey) -> dict[str, Any]:
-        """Return what a stream has besides its entries: its last ID, its counters and its consumer groups."""
+        """Return what a stream has besides its entries: its last ID, its counters and its consumer groups.
+
+        It is a dict as an archive keeps it, with `last_id`, `entries_added` and `groups`. It is read from the file.
+        """
         cursor = self._cursor_at(key.start)
         generation = STREAM_GENERATIONS[key.code]
         cursor.string_lengths(2 * cursor.count())
@@ -143,7 +146,7 @@ class DumpContents(Dump):
         return 1 + len(value) // (1024 if code == 0 else 16)
 
     def _skip_value(self, code: int, key_start: int) -> Any:
-        """Move past a value, and return its type, encoding and size.
+        """Move past a value of the RDB type `code`, and return a Value with its type, encoding and size in memory.
 
         Raise Damaged, at the offset `key_start`, if the RDB type code is unknown.
         """

@@ -277,7 +277,7 @@ class DumpValueReader:
         return Value("stream", "stream", size, length, None)
 
     def _module(self) -> Value:
-        """Move past a module's value, and return the module's name and the value's size."""
+        """Move past a module's value, and return a Value with its size, and the module's name as its `encoding`."""
         identity = self._cursor.length()
         name = "".join(_MODULE_NAME_DIGITS[identity >> shift & 63] for shift in range(58, 9, -6))
         return Value("module", name, self.skip_module_data(), None, None)

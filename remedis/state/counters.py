@@ -79,7 +79,10 @@ class CounterWriter:
         self._database: sqlite3.Connection | None = None
 
     def add(self, server: str, reading: Reading) -> None:
-        """Store a reading, and thin out the old ones. Raise Failure if the state folder cannot be written."""
+        """Store a reading, and thin out the old ones. Raise Failure if the state folder cannot be written.
+
+        `server` is the `identity` of the endpoint that the reading is from.
+        """
         row = server, reading.at, json.dumps(reading[1:], separators=(",", ":"))
         try:
             with self._lock, self._opened() as database:

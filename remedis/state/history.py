@@ -144,7 +144,7 @@ class RunHistory:
             database.executemany("INSERT INTO results VALUES (?, ?, ?, ?, ?, ?)", rows)
 
     def add_undo_record(self, record: UndoRecord) -> None:
-        """Store how one job of this run can be undone."""
+        """Store that this run is about to change a server or keyspace, and what can undo that, such as an archive."""
         where = printable(record.host), json.dumps(record.selected), json.dumps(record.identity)
         row = self._state.run_id, record.task, *where, *record.undo_by
         with self._transaction() as database:
@@ -182,13 +182,16 @@ class RunHistory:
         self._connection = None
 
     def runs(self, since: float = 0) -> Iterator[PastRun]:
-        """Yield the runs that started at or after `since`, the newest first, without the current run."""
+        """Yield the runs that started at or after the Unix time `since`, the newest first, without the current run."""
         query = "SELECT id FROM runs WHERE started >= ? AND id != ? ORDER BY started DESC"
         for (run_id,) in self._select(query, since, self._state.run_id):
             yield self._read(run_id)
 
     def runs_that_wrote(self, since: float) -> Iterator[PastRun]:
-        """Yield the runs that have an undo record and ended at or after `since`. Without an end, the start counts."""
+        """Yield the runs that began to change a server, and ended at or after the Unix time `since`.
+
+        Such a run has an undo record. For one without a recorded end, its start counts.
+        """
         query = "SELECT id FROM runs WHERE coalesce(ended, started) >= ? AND id IN (SELECT run FROM undo_records)"
         for (run_id,) in self._select(query, since):
             yield self._read(run_id)
@@ -205,7 +208,7 @@ class RunHistory:
         return self._read(found[0][0])
 
     def archives_since(self, moment: float) -> list[Path]:
-        """Return the archives of the runs that ended at or after `moment`, or have no recorded end."""
+        """Return the archives of the runs that ended at or after the Unix time `moment`, or have no known end."""
         query = (
             "SELECT DISTINCT detail FROM undo_records JOIN runs ON run = id "
             "WHERE kind = 'archive' AND (ended IS NULL OR ended >= ?)"

@@ -101,7 +101,10 @@ class Plan:
         return self._by_step.get(_step(task, options), [])
 
     def add(self, section: PlanSection, page: ItemPage) -> None:
-        """Add a page of items to a section, unless it is empty."""
+        """Add a page of items to a section, count them for their rule, and note the task in `tasks_with_work`.
+
+        An empty page changes nothing.
+        """
         if page.items:
             self.add_shown(section, page.db, page.rule, show_all(page.items))
 
@@ -126,7 +129,7 @@ class Plan:
         return [db for (db,) in self._execute(query, section.number)]
 
     def pages(self, section: PlanSection, db: int, skip: int = 0) -> Iterator[ItemPage]:
-        """Yield a section's items in one database as they were added, without the first `skip` pages."""
+        """Yield a section's items in one database, in pages as they were added, after the first `skip` pages."""
         query = "SELECT rowid FROM pages WHERE section = ? AND db = ? ORDER BY rowid"
         for (row,) in self._execute(query, section.number, db)[skip:]:
             ((rule, text),) = self._execute("SELECT rule, items FROM pages WHERE rowid = ?", row)
@@ -134,7 +137,10 @@ class Plan:
             yield ItemPage(db, rule, items)
 
     def sorted_pages(self, section: PlanSection) -> Iterator[ItemPage]:
-        """Yield a section's items sorted by database, rule and item, without repeats, to make plans easy to diff."""
+        """Yield a section's items in pages, sorted by database, rule and item, without repeats.
+
+        That makes plans easy to diff.
+        """
         with closing(sqlite3.connect("")) as sorter:
             sorter.execute("CREATE TABLE items (db, rule, item)")
             for db in self.databases(section):

@@ -114,8 +114,9 @@ def _entry(name: str, value: object) -> str:
 
 
 def load_plan(path: Path) -> tuple[Plan, PlanSource]:
-    """Return a saved plan and what was planned. Raise UsageError if the file is unreadable, damaged or edited.
+    """Return (the saved plan, a PlanSource with the task, options and host flags that made it).
 
+    Raise UsageError if the file is unreadable, damaged or edited.
     The last result is cached, so loading an unchanged file again returns the same Plan object.
     """
     return _load(path, version_of(path))
@@ -145,8 +146,9 @@ class _Reader:
         self._items: list[str] = []
 
     def read(self, file: TextIO) -> PlanSource:
-        """Fill the plan, and return what was planned. Raise UsageError if the file is no plan, cut short or edited.
+        """Fill the plan from the file, and return the PlanSource: the task, options and host flags that made it.
 
+        Raise UsageError if the file is no plan, cut short or edited.
         The file's checksum becomes the plan's id.
         """
         checksum = hashlib.sha256()

@@ -86,7 +86,7 @@ class Deletion:
         self.spared += len(keys)
 
     def planned(self, undo_by: UndoBy) -> KeyStep["Deletion | PageRemoval"]:
-        """Return this deletion as the step of a check, with each key's memory and the effects of deleting them all.
+        """Return this deletion as a step for --check, with each key's memory, a change for each key, and their totals.
 
         Nothing is deleted. `undo_by` says how a real run could be taken back.
         """
@@ -115,7 +115,10 @@ class Deletion:
         return effects
 
     def _changes(self, keys: list[bytes]) -> list[Effect]:
-        """Return the changes that report these keys as deleted, the bigger ones with their type and size."""
+        """Return the report's entries that show these keys as deleted.
+
+        Each key in `described` gets a Change with its type and size. One Changes lists all the other keys.
+        """
         if not self.described:
             return [Changes(keys, "key", None)]
         described: list[Effect] = [Change(show(k), self.described[k], None) for k in keys if k in self.described]
@@ -160,7 +163,10 @@ class Delete(ArchivingOperation[Deletion | PageRemoval]):
         yield from _unlink(work, context.keyspace)
 
     def summarise(self, counts: Mapping[str, int], check: bool) -> str:
-        """Return how many keys were deleted, wholly or in part, where they are saved, and how many were left alone."""
+        """Return how many keys were deleted, wholly or in part, where they are saved, and how many were left alone.
+
+        It also says how much memory they took. With `check`, it says "would delete".
+        """
         keys, partly = counts["keys"], counts["partly_deleted_keys"]
         said = f"{'would delete' if check else 'deleted'} {count(keys, 'key')}" if keys else "no key to delete"
         if counts["bytes"]:
@@ -207,6 +213,7 @@ def _unlink_all(keyspace: Keyspace, keys: Sequence[bytes]) -> int:
     """Unlink the keys, whatever their slots, and return how many existed."""
 
     def send(groups: list[range]) -> int:
+        """Send one UNLINK for all keys, or one for each key if `groups` has several. Return how many existed."""
         if len(groups) > 1:
             return sum(keyspace.each(keyspace.unlink(), keys))
         return int(keyspace.call(*keyspace.unlink(*keys)))
@@ -239,7 +246,10 @@ class _Planner(PagePlanner):
         self._by_pages = bool(by_pages) and keyspace.offers("unlink") and (not archiver or archiver.takes_pages)
 
     def plan(self, page: Page) -> Iterator[Step[Deletion | PageRemoval] | Event]:
-        """Size a page of keys, and yield the steps that delete them, with a finding for each that must stay."""
+        """Size a page of keys, and yield the steps that delete them. Named keys that are missing are reported.
+
+        A key that would stall the server, or that cannot be archived, stays and gets a critical finding.
+        """
         if self._by_pages and (self._context.may_read_keys or self._reader.knows_memory):
             page = replace(page, keys=(yield from self._plan_small_keys(page)))
         undo_by = undo_by_archive(self._options.archive)
@@ -350,7 +360,10 @@ class _Planner(PagePlanner):
         return Finding(problem[0], "critical", show(info.key), f"left in place: {problem[1]}", remedy)
 
     def _too_big(self, info: KeyInfo, size: int) -> tuple[str, str] | None:
-        """Return a finding's code and cause if freeing or archiving the key would stall the server, and else None."""
+        """Return a finding's code and cause if freeing or archiving the key would stall the server, and else None.
+
+        `size` is the key's memory in bytes. It may ask the server about the key's elements, nodes and groups.
+        """
         key, kind, length = info
         if cause := self._stall_of_groups(info):
             return "would-stall", cause
@@ -411,7 +424,11 @@ class _Planner(PagePlanner):
         return (info.length or 0) <= FREED_AT_ONCE * _MOST_IN_A_NODE[info.type]
 
     def _removal(self, info: KeyInfo, size: int) -> KeyRemoval | None:
-        """Return the work that removes a key in chunks or through the archive, or None if it goes by a plain UNLINK."""
+        """Return the work that removes a key in chunks or through the archive, or None if it goes by a plain UNLINK.
+
+        Without --archive, and where the server has UNLINK, --method auto uses chunks only for a big collection
+        that UNLINK would free on the command thread. A string needs a removal only for an archive.
+        """
         key, kind, length = info
         options = self._options
         if length is None:

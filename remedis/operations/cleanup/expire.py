@@ -215,6 +215,7 @@ class _RoomForTtls:
         """Subtract the memory that these keys' TTLs need from what each server has left below maxmemory.
 
         Raise Failure if the TTLs would make a server evict, or begin to refuse writes.
+        A server without a maxmemory, or one that refuses writes already, is passed over.
         """
         if self._unlimited.issuperset(self._keyspace.primaries):
             return

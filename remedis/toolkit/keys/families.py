@@ -115,7 +115,7 @@ class Families:
         self._families.get(self.name_of(key), self._families.get(OTHERS, Family(key))).size += by
 
     def absorb(self, other: "Families") -> None:
-        """Add the families of another counter, and merge those that now look alike."""
+        """Add the totals of `other` to these families, and merge those that now differ only in an identifier."""
         self._open_prefixes |= other._open_prefixes
         for name, family in other._families.items():
             self._merge(name, family)

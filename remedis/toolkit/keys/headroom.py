@@ -45,6 +45,7 @@ def check_backlog(name: str, server: ReadOnlyServer, incoming: int = 0) -> Itera
 
     Yield a warning instead if the server refuses writes already, or would evict no more than the reserve.
     `name` is the server's name in the message, and `incoming` the bytes of data that it gets before that sync.
+    It does nothing for a server that has a backlog already, or has no maxmemory.
     """
     replication, memory = server.info("replication"), Memory.of(server)
     memory = replace(memory, used=memory.used + incoming)

@@ -82,7 +82,7 @@ class Prune(Operation[RuleWork]):
         return self
 
     def bounds(self, host: Host) -> Mapping[int, Bound]:
-        """Return the max_keys of each rule that has one, by the rule's number."""
+        """Return a Bound (the rule's place in the policy, and its max_keys) by rule number, for rules with max_keys."""
         rules = enumerate(self._policy(host), 1)
         limits = ((number, rule, rule.operation.max_keys) for number, rule in rules)
         return {number: Bound(f"{rule.place} {number}", most) for number, rule, most in limits if most is not None}
@@ -110,7 +110,10 @@ class Prune(Operation[RuleWork]):
         return host.db or 0
 
     def prepare(self, run: Run, hosts: Sequence[Host]) -> None:
-        """Prepare each rule of each host's policy. Raise UsageError if a policy is invalid, or there is none at all."""
+        """Prepare each rule of each host's policy. Raise UsageError if a policy is invalid, or there is none at all.
+
+        That checks each rule's database, and opens its archive if it has one.
+        """
         policies = {host: self._policy(host) for host in hosts}
         if not any(policies.values()) and not self.policy and self.rules is None:
             raise UsageError(f"there is no policy: give --policy FILE, or set {_VARIABLE} in the inventory")

@@ -138,6 +138,7 @@ def _defrag_settings(context: PlanContext) -> dict[str, str]:
     """Return the CONFIG settings that turn defragmentation on, within --duty and the latency budget.
 
     A server defragments for its share of each tick, so the ticks must be short enough for the budget.
+    They set `activedefrag`, its thresholds and its share of the CPU, and `hz`.
     """
     budget = context.session.budget / 2  # a tick does other work too
     cpu = max(1, min(context.run.duty, _MOST_CPU, int(budget * _MOST_HZ * 100)))

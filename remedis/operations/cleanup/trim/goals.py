@@ -89,7 +89,7 @@ class TrimGoal(Options):
 
     @property
     def is_about_groups(self) -> bool:
-        """Whether the goal is about a stream's consumer groups, and not its entries."""
+        """Whether the goal is --drop-group, --drop-groups-idle or --drop-orphans, which remove no stream entries."""
         return self.goal in ("drop_group", "drop_groups_idle", "drop_orphans")
 
     def fits(self, kind: str) -> bool:

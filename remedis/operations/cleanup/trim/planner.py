@@ -48,7 +48,7 @@ class Trimming:
     before: dict[bytes, int] = field(default_factory=dict)  # the keys' sizes
 
     def sizes(self) -> dict[bytes, int]:
-        """Measure its keys, and return their sizes. Empty where the server has no MEMORY USAGE."""
+        """Measure its keys on the server, and return the bytes by key. Empty where the server has no MEMORY USAGE."""
         keys = [removal.key for removal in self.removals]
         sizes = self.sizer.measure(keys) if self.sizer.has_memory_usage else []
         return dict(zip(keys, sizes, strict=True)) if self.sizer.has_memory_usage else {}
@@ -142,6 +142,7 @@ class TrimPlanner(PagePlanner):
         """Return a removal for each of these keys that may have something to remove.
 
         With --older-than, a key whose scores or ids are not times gets a finding. With --key, it raises Failure.
+        The number of keys that were looked at is yielded as `matched_keys`.
         """
         options = self._options
         if options.is_about_groups:
@@ -166,7 +167,7 @@ class TrimPlanner(PagePlanner):
         return [removal for removal in removals if removal.goal > 0]
 
     def _removal_arguments(self, key: bytes, kind: str, length: int) -> dict[str, Any]:
-        """Return the arguments that every kind of KeyRemoval takes."""
+        """Return the keyword arguments that every KeyRemoval takes: key, type, before, keyspace and archiving."""
         archiving = self._archiver is not None
         return {"key": key, "type": kind, "before": length, "keyspace": self._keyspace, "archiving": archiving}
 
@@ -255,6 +256,7 @@ class TrimPlanner(PagePlanner):
         """Return the collections in which --drop-missing names an existing key for at least one member.
 
         In any other, the members may mean something else, so it is reported and not trimmed.
+        One with a member that is too large to read is left out too, with a critical finding.
         """
         fitting = []
         for info in found:

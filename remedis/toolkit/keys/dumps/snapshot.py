@@ -31,8 +31,9 @@ class Download(NamedTuple):
 
 
 def announce(context: PlanContext, host: Host, server: ReadOnlyServer, into: Path | None = None) -> Iterator[Event]:
-    """Yield a finding that says what a dump will cost the server. `into` is the local folder that will keep it.
+    """Yield a finding that the server will fork, how much it will send, and whether it writes to its own disk first.
 
+    `into` is the local folder that will keep the dump.
     Raise Failure if a disk or the server's memory is too small,
     or if the dump would be left on the disk of a server without persistence.
     Outside a check, a Pause of no length shows the same words. `check_backlog` may add a warning or refuse too.

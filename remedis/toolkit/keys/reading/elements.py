@@ -56,7 +56,10 @@ class ElementReader:
         self._batches = keyspace.session.batches(limit=1024)
 
     def pages(self, key: bytes) -> Iterator[Sequence[Any]]:
-        """Scan a key, and yield pages of (name, value). An element that exists throughout comes at least once."""
+        """Scan a key, and yield pages of (name, value). An element that exists throughout comes at least once.
+
+        The value is a hash field's value, a sorted set's score, or PRESENT for a set's member.
+        """
         if self._kind == "hash":
             yield from self._values.pages(key, "hash")
             return

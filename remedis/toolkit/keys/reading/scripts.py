@@ -20,7 +20,10 @@ return {found, stopped_at, cursor}
 
 
 def _script(body: str) -> ReadOnlyScript:
-    """Return a read-only Lua script of this body, with the parts that all of them share."""
+    """Return a read-only Lua script that runs the function `read`, which `body` defines.
+
+    The shared parts parse the count and the budget of bytes, and answer {found, size stopped at, cursor}.
+    """
     return ReadOnlyScript((GARBAGE_COLLECTION + _PRELUDE + body + _ENDING).encode())
 
 

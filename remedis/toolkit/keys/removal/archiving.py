@@ -133,6 +133,7 @@ class Archiver:
 
         `replaced_by` is the digest of the key's new value.
         The key is read in batches, with progress after each. A string's pieces are joined into one batch.
+        Keep those numbers for `withdraw`, in case the key is not overwritten after all.
         """
         stream, length = key.stream_state(), key.length()
         last = Batch(key.key, key.type, 0, [], key.expires_at or None, stream=stream, empties=True)

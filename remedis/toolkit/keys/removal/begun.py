@@ -74,7 +74,10 @@ class BegunKeys:
         return [key for key in alike if set(found[key]) & set(self._traces[key].marks)]
 
     def unfinished(self, keys: Iterable[bytes]) -> list[bytes]:
-        """Return the begun keys among these that may still be half removed, and forget the other begun ones."""
+        """Return the begun keys among these that may still be half removed, and forget the other begun ones.
+
+        It asks the server for their types and lengths. One that is gone, whole again or at its goal is forgotten.
+        """
         found = self._describe(self.among(keys))
         self._drop(info.key for info in found if not self._is_unfinished(info))
         return self.among(info.key for info in found)
@@ -105,7 +108,10 @@ class BegunKeys:
         self._keep(traces)
 
     def note_outcome(self, removals: Sequence[KeyRemoval]) -> None:
-        """Forget the keys that are finished, and record a key's real length where it may not be the expected one."""
+        """Forget the keys that are finished, and record a key's real length where it may not be the expected one.
+
+        Call it after a batch. A new length is saved in the state folder at once, but only with --min-size.
+        """
         traces = {}
         for removal in removals:
             if not (removal.worked and (trace := self._traces.get(removal.key))):

@@ -111,14 +111,20 @@ class _PendingRemoval(KeyRemoval):
         return RemovalBatch(ConditionalWrite(self.key, (), ()), 0, self.length, last=not self.groups)
 
     def _pending(self, group: ConsumerGroup, most: int) -> Reads[list[Any]]:
-        """Read a group's next `most` pending entries, each as [id, consumer, delivery time, count]."""
+        """Read a group's next `most` pending entries, each as [id, consumer, delivery time, count].
+
+        They start at the id in `cursor`, or at the first one if that is empty.
+        """
         (page,) = yield [("XPENDING", self.key, group.name, self.cursor or b"-", "+", most)]
         return pending_items(page, self.keyspace.primary_of(self.key).now_ms())
 
     def _acknowledge(
         self, group: ConsumerGroup, items: list[Any], guards: Sequence[tuple[Command, Any]] = ()
     ) -> RemovalBatch:
-        """Return the batch that acknowledges these pending entries, if the guards hold."""
+        """Return the batch that acknowledges these pending entries, if the guards hold.
+
+        It sends XACK, and carries the entries with their group's description for the archive.
+        """
         writes = in_slices(("XACK", self.key, group.name), [item[0] for item in items])
         archived = Batch(self.key, GROUP, self.length, items, stream=_description(group)) if items else None
         return RemovalBatch(ConditionalWrite(self.key, guards, writes), len(items), self.length, archived, items=items)

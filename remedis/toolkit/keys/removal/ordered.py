@@ -43,7 +43,10 @@ class _OrderedRemoval(KeyRemoval):
         return self.archiving
 
     def _read_end(self, reader: ValueReader, count: int, skip: int = 0) -> Reads[list[Any]]:
-        """Read up to `count` elements at the end that is being removed, after the outermost `skip`."""
+        """Read up to `count` elements at the end that is being removed, after the outermost `skip`.
+
+        It may give fewer if they are big. A sorted set's elements are [member, score].
+        """
         first = skip if self.side == "head" else -skip - 1
         return reader.next_range(self.key, self.type, first, count, self.small)
 
@@ -156,7 +159,7 @@ class EndRemoval(_OrderedRemoval):
             self.side = "tail" if self.side == "head" else "head"
 
     def _shrink_to(self, length: int) -> Command:
-        """Return the command that trims the key to this length."""
+        """Return the LTRIM, ZREMRANGEBYRANK or XTRIM that drops elements at `side` until `length` are left."""
         if self.type == "stream":
             return ("XTRIM", self.key, "MAXLEN", length)
         if self.type == "zset":

@@ -47,7 +47,10 @@ class Presence:
             yield from self._compare_members(batch)
 
     def holds(self, batch: Batch) -> bool:
-        """Return whether the server holds all of the batch's items, as they were."""
+        """Return whether the server holds all of the batch's items, as they were.
+
+        For a batch of a consumer group, it looks only for the first pending entry, or with none for the group.
+        """
         if batch.type == GROUP:
             return self._group_holds(batch)
         if self._keyspace.call("TYPE", batch.key).decode() != batch.type:

@@ -262,7 +262,10 @@ class BatchRemover:
             removal.length_seen_at = time.monotonic()
 
     def _write(self, keyspace: Keyspace, planned: Planned) -> list[Replies]:
-        """Send the conditional writes, and return each one's replies, or None if it was not carried out."""
+        """Send the conditional writes, and return each one's replies, or None if it was not carried out.
+
+        A write whose guards compare a big string goes on its own, and its key is given up if that would be a stall.
+        """
         light = iter(run_conditionally(keyspace, [batch.write for _, batch in planned if not batch.write.heavy]))
         return [
             self._write_heavy(keyspace, removal, batch) if batch.write.heavy else next(light)

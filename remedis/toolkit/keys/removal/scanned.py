@@ -91,7 +91,10 @@ class ScanRemoval(KeyRemoval):
         return cursor, list(dict.fromkeys(names))
 
     def _archived(self, reader: ValueReader, names: list[bytes]) -> Reads[RemovalBatch]:
-        """Read these elements for the archive, and return a batch that removes them if they are unchanged."""
+        """Read these elements for the archive, and return a batch that removes them if they are unchanged.
+
+        For a hash, the batch may take only the first of `names`: as many as fit the budget of bytes.
+        """
         if self.type == "hash":
             return (yield from self._archived_fields(reader, names))
         writes = in_slices((_REMOVE_COMMANDS[self.type], self.key), names)

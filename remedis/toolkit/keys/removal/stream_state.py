@@ -84,5 +84,8 @@ def read_state(
 
 
 def pending_items(page: list[Any], now_ms: int) -> list[Any]:
-    """Return XPENDING's entries with the time of delivery in place of the idle time, or with 0 after XNACK."""
+    """Return XPENDING's entries as [id, consumer, time of delivery in Unix ms, number of deliveries].
+
+    The time is `now_ms` less the idle time, or 0 for an entry that XNACK has handed back.
+    """
     return [[entry, consumer, now_ms - idle if idle >= 0 else 0, times] for entry, consumer, idle, times in page]

@@ -133,7 +133,10 @@ class StreamRemoval(KeyRemoval):
         return b"+" if self.before_ms is None else b"%d" % (self.before_ms - 1)
 
     def _first_needed(self) -> Reads[Needed | None]:
-        """Return the oldest entry that a consumer group still needs, or None for a stream without groups."""
+        """Return the oldest entry that a consumer group still needs, or None for a stream without groups.
+
+        A group needs what it has not read or not acknowledged. The result has the id, the group, and which of the two.
+        """
         (listed,) = yield [("XINFO", "GROUPS", self.key)]
         if not (groups := [as_dict(group) for group in listed]):
             return None
@@ -145,7 +148,10 @@ class StreamRemoval(KeyRemoval):
         return min(needs)
 
     def _before(self, needed: Needed, entries: list[Any]) -> list[Any]:
-        """Return the entries before the first that a group still needs. Add a warning if there are none."""
+        """Return those of `entries` that are older than `needed`, the first entry that a consumer group still needs.
+
+        If none is older, add a warning to `findings` that the group holds them back.
+        """
         free = [entry for entry in entries if id_order(entry[0]) < needed.first]
         if not free:
             message = (

@@ -27,7 +27,7 @@ def _database(value: object) -> int | str:
 
 
 def _type_name(value: object) -> str:
-    """Return a value of --type as Redis names it."""
+    """Return a value of --type as Redis names it: in lower case, and with zset for sortedset."""
     return str(value).lower().replace("sortedset", "zset")  # as the CSV of bigkeys spells it
 
 
@@ -103,5 +103,5 @@ class KeyChoice(KeyFilters):
         return self.db if isinstance(self.db, int) else host.db
 
     def covers_database(self, db: int, host: Host) -> bool:
-        """Return whether this database is chosen on a host."""
+        """Return whether `db` is chosen on this host: any with --db all, else that of --db or the URL, else 0."""
         return self.db == "all" or db == (self.chosen_database(host) or 0)

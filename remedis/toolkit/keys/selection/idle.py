@@ -102,7 +102,7 @@ class IdleCheck:
             self._read_at.update(dict.fromkeys(keys, time.monotonic()))
 
     def forget_reads(self) -> None:
-        """Forget which keys we have read."""
+        """Forget the reads that `note_read` has recorded, so that those keys need the full idle time again."""
         self._read_at.clear()
 
     def _idle_on(

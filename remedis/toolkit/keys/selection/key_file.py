@@ -67,11 +67,17 @@ class KeyFile:
         return {db for host, db, *_ in self._spans if host is None or host in hosts}
 
     def count(self, hosts: Collection[str], db: int | None) -> int:
-        """Return how many names the file has for these hosts and this database."""
+        """Return how many names the file has for these hosts and this database.
+
+        A `db` of None stands for the names without a database. Names without a host count for every host.
+        """
         return sum(span[4] for span in self._spans_of(hosts, db))
 
     def pages(self, hosts: Collection[str], db: int | None, skip: int = 0) -> Iterator[list[bytes]]:
-        """Yield the keys for these hosts and this database, a page at a time, after the first `skip` pages."""
+        """Yield the keys for these hosts and this database, a page at a time, after the first `skip` pages.
+
+        A `db` of None stands for the names without a database. Names without a host are for every host.
+        """
         spans = self._spans_of(hosts, db)
         first = min(span[2] for span in spans)
         last = max(span[3] for span in spans)

@@ -33,7 +33,7 @@ class PagePlanner(ABC):
 
     @abstractmethod
     def plan(self, page: Page) -> Iterator[Step[Any] | Event]:
-        """Look at a page of chosen keys, and yield what there is to do."""
+        """Look at a page of chosen keys, and yield the steps that change them, with any findings and counts."""
 
     def findings(self) -> Iterator[Finding]:
         """Yield the findings to report after a database's last page. By default there are none."""

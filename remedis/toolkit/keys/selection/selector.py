@@ -226,7 +226,7 @@ class KeySelector:
         return list(filterfalse(protected.fullmatch, keys))
 
     def _noted(self, rule: ActiveRule, step: Step[Any]) -> Step[Any]:
-        """Record a step before it goes to the runner, and return it with empty `items`.
+        """Record a step before it goes to the runner, and return a copy of it with empty `items`.
 
         In a check, add its keys to the plan. In a run, note the primaries' memory before the first step.
         """

@@ -49,7 +49,7 @@ def source_of(choices: Sequence[KeyChoice], context: PlanContext) -> NameSource:
 
 
 def patterns_of(choice: KeyChoice) -> list[bytes]:
-    """Return patterns for all the names that a choice can select."""
+    """Return globs for all names that a choice can select: those of --match, the escaped names of --key, or else *."""
     return [*choice.match, *map(escape_glob, choice.key)] or [b"*"]
 
 

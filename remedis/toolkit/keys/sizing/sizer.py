@@ -108,7 +108,7 @@ class KeySizer:
         return sizes
 
     def findings(self, subject: str) -> Iterator[Finding]:
-        """Yield a note if the sizes are estimates, or not known."""
+        """Yield a note about `subject` if MEMORY USAGE was refused, so that the sizes are estimates, or not known."""
         if not self.has_memory_usage:
             way = "estimated from lengths and a few elements" if self._may_read_keys else "not known"
             yield Finding("sizes-estimated", "info", subject, f"MEMORY USAGE is not available, so sizes are {way}")
@@ -153,6 +153,6 @@ class KeySizer:
 
 
 def has_memory_usage(server: ReadOnlyServer) -> bool:
-    """Return whether a server lets us use MEMORY USAGE."""
+    """Send MEMORY USAGE for a key with an empty name, and return whether the server allows that command."""
     (reply,) = server.pipeline([("MEMORY", "USAGE", b"")], allow=("ERR", "NOPERM", "MOVED", "ASK"))
     return not (isinstance(reply, ErrorReply) and reply.code in ("ERR", "NOPERM"))

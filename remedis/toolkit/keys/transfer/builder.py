@@ -111,6 +111,7 @@ class KeyBuilder:
         """Write the source's contents to the draft's temporary key, in batches, and yield the progress.
 
         Whatever has the draft's name is unlinked first. The draft's length and digest follow what is written.
+        The key gets a short TTL. A stream gets its groups too, and a module's value is made by RESTORE.
         """
         self._keyspace.call(*self._keyspace.unlink(draft.name))  # of a run that was cut off
         if source.is_opaque:

@@ -166,7 +166,10 @@ class Comparison:
         return {key: {"key": Difference(words[key in ours], key in ours, key in theirs)} for key in ours ^ theirs}
 
     def _look_at_page(self, page: KeyPage) -> _Look:
-        """Compare a page of the source's small keys with the target, and return the differences by key."""
+        """Compare a page of the source's small keys with the target, and return the differences by key.
+
+        Keys that are equal are left out. Progress is yielded, and a finding for a key that is too large to compare.
+        """
         found: dict[bytes, Differences] = {}
         places = dict(zip(page.keys, range(len(page)), strict=True))
         for held in self._target.read(page.keys):

@@ -168,7 +168,10 @@ class Sides:
         return self._open[name, db, purpose]
 
     def source(self, job: PlanContext, db: int, purpose: str) -> PlanContext:
-        """Return a context for the job's own keyspace, with separate connections for this database and purpose."""
+        """Return a context for the job's own keyspace, with separate connections for this database and purpose.
+
+        The first call for that database and purpose connects. Later calls return the same context.
+        """
         if ("", db, purpose) not in self._open:
             self._open["", db, purpose] = another_context(job, db)
         return self._open["", db, purpose]

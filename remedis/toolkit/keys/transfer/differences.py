@@ -66,7 +66,10 @@ class Clocks:
 
 
 def same_value(kind: str, one: Any, other: Any) -> bool:
-    """Return whether two values of a page are equal. Servers differ in the order of fields, and in spelling scores."""
+    """Return whether two small keys of the type `kind` have equal values, each a string or a flat list of words.
+
+    The order of fields or members does not count, nor the spelling of scores, since servers differ in those.
+    """
     if one == other or kind in ("string", "list") or len(one) != len(other):
         return bool(one == other)
     if kind == "set":
@@ -116,7 +119,7 @@ _Found = Iterator[tuple[object, Difference] | Progress]
 
 
 def _ttl(source: WholeKey, target: WholeKey, clocks: Clocks | None) -> _Found:
-    """Yield a difference if two keys expire at different times."""
+    """Yield ("ttl", a Difference) if two keys expire at different times. Without `clocks`, yield nothing."""
     if clocks and not clocks.agree(source.expires_at, target.expires_at):
         what = _ttl_words(clocks.on_target(source.expires_at), target.expires_at)
         yield "ttl", Difference(what, source.expires_at // CLOCK_ERROR_MS, target.expires_at // CLOCK_ERROR_MS)
@@ -226,7 +229,10 @@ def _runs(key: WholeKey) -> Iterator[Any]:
 
 
 def _stream(source: WholeKey, target: WholeKey) -> _Found:
-    """Yield the differences between two streams: in their entries, then in their last IDs and groups."""
+    """Read two streams, and yield (part, Difference) for each entry that differs, then for last IDs and groups.
+
+    Progress is yielded in between.
+    """
     states = [key.stream_state() or {} for key in (source, target)]
     sides = [chain.from_iterable(key.batches()) for key in (source, target)]
     ours, theirs = (next(side, None) for side in sides)
@@ -247,7 +253,7 @@ def _stream(source: WholeKey, target: WholeKey) -> _Found:
 
 
 def _stream_state(source: dict[str, Any], target: dict[str, Any]) -> _Found:
-    """Yield the differences in two streams' last IDs, groups and pending entries.
+    """Yield (part, Difference) for each way in which two streams' last IDs, groups and pending entries differ.
 
     Times of delivery are not compared: they are worked out, and so differ a little.
     """

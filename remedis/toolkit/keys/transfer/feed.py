@@ -121,7 +121,11 @@ class ChangeFeed(Generic[T]):
         self._thread.start()
 
     def take(self, wait: float) -> PendingChanges[T]:
-        """Return the changes gathered so far, and clear them. Wait up to `wait` seconds if there are none."""
+        """Return the changes gathered so far, and clear them. Wait up to `wait` seconds if there are none.
+
+        The result also has the stream's `position`, and in `since` when the first change came (time.monotonic).
+        Its `everything` is true, and it lists no changes, if any key may have changed.
+        """
         if wait and not (self._since or self.fault):
             self._arrived.clear()
             self._arrived.wait(0 if self._since else wait)

@@ -92,13 +92,16 @@ class KeyReader:
         yield from self.whole_keys(others)
 
     def whole_keys(self, keys: Sequence[bytes]) -> Iterator["LiveKey"]:
-        """Yield a reader for each of these keys that exists."""
+        """Yield a LiveKey, with its type and expiry, for each of these keys that exists when its turn comes."""
         for key in keys:  # each is looked at when its turn has come, since the one before may take long
             if found := self.whole_key(key):
                 yield found
 
     def whole_key(self, key: bytes) -> "LiveKey | None":
-        """Return a reader for one key of any size, or None if it does not exist."""
+        """Return a reader for one key of any size, or None if it does not exist.
+
+        The key's type and expiry are read now, and its contents only when they are asked for.
+        """
         kind = self.keyspace.call("TYPE", key).decode()
         expires_at = self.expiries([key])[0]
         return None if kind == "none" or expires_at == _GONE else LiveKey(self, key, kind, expires_at)
@@ -144,13 +147,16 @@ class KeyReader:
         return any(each.get("subexpiry", each.get("keys_with_volatile_items")) != "0" for each in counts if each)
 
     def with_field_ttls(self, key: bytes, items: Sequence[Any]) -> list[Any]:
-        """Return a hash's fields and values, each with its expiry if it has one, and without those that have gone."""
+        """Ask when these fields of a hash expire, and return the [name, value] items with any expiry (Unix ms) added.
+
+        Fields that have gone are left out.
+        """
         replies = self.keyspace.pipeline(field_expiries(key, [item[0] for item in items]))
         times = (at for reply in replies for at in reply)
         return [[*item, at] if at > 0 else item for item, at in zip(items, times, strict=True) if at != _GONE]
 
     def sizes(self, keys: Sequence[bytes]) -> list[int]:
-        """Return about how much memory each key takes."""
+        """Return about how many bytes each key takes: 0 if it is gone, and 1 if the server has no MEMORY USAGE."""
         return [size or 0 for size in self._sizer.estimate(keys)]
 
     def stall_of_unlink(self, held: "LiveKey") -> str:
@@ -171,7 +177,10 @@ class KeyReader:
         return f"freeing its {format_size(size)} in one piece stalls the server" if is_at_once else ""
 
     def _small(self, kind: str, keys: list[bytes]) -> dict[bytes, int]:
-        """Return those of the keys that are known to be small enough for a page, with their sizes."""
+        """Return those of the keys that are known to be small enough for a page, with their sizes.
+
+        It goes by MEMORY USAGE. Without that, only strings can be known to be small, by STRLEN.
+        """
         if kind not in PAGED_TYPES:
             return {}
         if self.knows_memory:
@@ -251,7 +260,10 @@ class LiveKey(WholeKey):
         self._watched_entry: Any = None
 
     def batches(self) -> Iterator[list[Any]]:
-        """Yield the items as read from the server: a string in pieces, and an opaque value as one DUMP payload."""
+        """Read the key from the server, and yield its items in batches.
+
+        A string comes in pieces, and an opaque value as one DUMP payload.
+        """
         if self.is_opaque:
             return self._payload()
         if self.type in NAMED_ELEMENTS:
@@ -261,12 +273,18 @@ class LiveKey(WholeKey):
         return self._pieces() if self.type == "string" else self.reader.values.pages(self.key, self.type)
 
     def named(self, names: Sequence[bytes]) -> Iterator[list[Any]]:
-        """Yield the items that have these names, for a hash, a set or a sorted set."""
+        """Read the fields or members with these names from the server, and yield them in batches of items.
+
+        Names that the key does not have are left out. This is for a hash, a set or a sorted set.
+        """
         pages = self.reader.elements[self.type].read(self.key, names)
         return self._elements([item for item in page if item[1] is not None] for page in pages)
 
     def entries(self, start: bytes) -> Iterator[list[Any]]:
-        """Yield a stream's entries from `start` on, in pages, up to its last id if that is known."""
+        """Yield pages of a stream's entries from the id `start` on, up to the last id that `stream_state` has seen.
+
+        Before any call of `stream_state`, they go to the stream's end.
+        """
         return self.reader.values.stream_pages(self.key, start, self._last_id or b"+")
 
     def stream_state(self) -> dict[str, Any] | None:
@@ -315,7 +333,10 @@ class LiveKey(WholeKey):
         return None if isinstance(reply, ErrorReply) else reply
 
     def _elements(self, pages: Iterator[Sequence[Any]]) -> Iterator[list[Any]]:
-        """Yield pages of names and values as items: a set's members alone, and a hash's fields with any expiry."""
+        """Turn pages of (name, value) into batches of items, and yield them. Empty pages are left out.
+
+        A set's items are its members alone. For a hash whose fields may have TTLs, the server is asked for those too.
+        """
         is_timed = self.type == "hash" and self.reader.may_have_field_ttls()
         for items in filter(None, pages):
             if self.type == "set":

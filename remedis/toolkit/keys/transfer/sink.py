@@ -155,7 +155,11 @@ class KeyspaceSink:
             yield from self.plan_page(page, claims)
 
     def plan_removal(self, keys: Sequence[bytes], claims: Claims) -> Planned:
-        """Yield writes that remove these keys where they hold what remedis has written. Others end as conflicts."""
+        """Read these keys on the target, and yield the writes that remove those which `claims` show as remedis's own.
+
+        Other small keys give a Conflict. A big key always gets a write, which makes that check when it runs.
+        Absent keys are passed over, and protected ones are only counted.
+        """
         for held in self.reader.read((yield from self.unprotected(list(keys)))):
             if isinstance(held, LiveKey):
                 yield KeyWrite(self, held.key, None, claims, exists=True)
@@ -244,7 +248,10 @@ class KeyspaceSink:
             yield PageWrite(self, None, page if len(absent) == len(page) else page.pick(absent.values()), claims)
 
     def is_same(self, source: WholeKey, held: WholeKey | None) -> Generator[Progress, None, bool]:
-        """Compare a key of the source with the one that the target holds, and return whether they are equal."""
+        """Compare a key of the source with the one that the target holds, and return whether they are equal.
+
+        TTLs count too, unless they are not kept. A `held` of None gives False. Progress is yielded meanwhile.
+        """
         return not (yield from compare_keys(source, held, self.ttl_check))
 
     def own_digest(self, held: WholeKey, claims: Claims) -> Generator[Progress, None, int | None]:
@@ -328,7 +335,10 @@ class KeyspaceSink:
             yield from self._plan_against(source, self.reader.whole_key(source.key), claims)
 
     def _is_present(self, source: WholeKey, held: LiveKey, claims: Claims) -> Generator[Progress, None, bool]:
-        """Return whether the target's key equals the source's. With --follow, record an equal one as ours."""
+        """Return whether the target's key equals the source's. With --follow, record an equal one as ours.
+
+        With --follow it also watches the target's key, and returns False if that is written during the comparison.
+        """
         clocks = self._all_ttls if claims.of([held.key]) else self.ttl_check
         if not claims.follows:
             return not (yield from compare_keys(source, held, clocks))
@@ -427,7 +437,10 @@ class AdaptedKey(WholeKey):
 
 
 def summary(counts: Mapping[str, int], check: bool, verb: str, done: str) -> str:
-    """Return the result's message for a task that writes to a sink. `verb` and `done` are like copy and copied."""
+    """Return the result's message for a task that writes to a sink. `verb` and `done` are like copy and copied.
+
+    It counts the keys written, replaced, not compared, removed, already there, in conflict and expired.
+    """
     keys, unread = counts["keys"], counts["unread_keys"]
     parts = [f"{f'would {verb}' if check else done} {count(keys, 'key')}"] if keys else []
     if counts["replaced_keys"] and parts:

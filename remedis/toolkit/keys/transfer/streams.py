@@ -55,7 +55,10 @@ def _counts_reads(keyspace: ReadOnlyKeyspace) -> bool:
 
 
 def lost_state(keyspace: ReadOnlyKeyspace, key: bytes, stream: dict[str, Any]) -> Iterator[str]:
-    """Compare a restored stream with its saved state `stream`, and yield a phrase for each thing that it lacks."""
+    """Compare a restored stream with its saved state `stream`, and yield a phrase for each thing that it lacks.
+
+    Those are pending entries, their XNACK marks, the max-deleted-entry-id, and the ids of idempotent producers.
+    """
     pending = {group["name"]: group["pending"] for group in map(as_dict, keyspace.call("XINFO", "GROUPS", key))}
     if any(pending.get(group["name"], 0) < len(group["pending"]) for group in stream["groups"]):
         yield "some pending entries, whose messages had been deleted or have been acknowledged since"

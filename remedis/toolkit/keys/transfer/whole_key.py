@@ -34,7 +34,7 @@ class WholeKey(ABC):
 
     @abstractmethod
     def batches(self) -> Iterator[list[Any]]:
-        """Yield all items, in the key's order. A hash, a set or a sorted set may give an item twice."""
+        """Yield all items in batches, in the key's order. A hash, a set or a sorted set may give an item twice."""
 
     def stream_state(self) -> dict[str, Any] | None:
         """Return a stream's IDs and groups, or None for any other key. This default always returns None.

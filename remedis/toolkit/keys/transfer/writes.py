@@ -65,7 +65,7 @@ class Write(ABC):
 
     @abstractmethod
     def run(self) -> Iterator[Event]:
-        """Do the write, and yield what has changed."""
+        """Write to the target. Yield the changes, counts and progress, and a finding for each key not written."""
 
     def _keyspace(self) -> Keyspace:
         """Return the target's keyspace, for writing."""
@@ -151,7 +151,10 @@ class PageWrite(Write):
         yield from self._effects(keys)
 
     def _not_written(self, batch: range) -> Generator[Progress, None, list[int]]:
-        """Return the indexes of the keys that a batch with a lost reply has not written. They are planned again."""
+        """Return the indexes of the keys that a batch with a lost reply has not written. They are planned again.
+
+        It finds that out by reading the keys on the target, and comparing them with the new contents.
+        """
         places = {self.keys[index]: index for index in batch}
         if not self._new:
             return sorted(map(places.__getitem__, self.sink.reader.existing(list(places))))
@@ -364,7 +367,10 @@ class KeyWrite(Write):
         return [keyspace.unlink(key), ("RENAME", draft.name, key), ttl]
 
     def _losses(self, source: WholeKey, draft: Draft, *, changed: bool) -> Iterator[Finding]:
-        """Yield a warning for each thing that the copy may lack: field TTLs, stream state, or recent writes."""
+        """Yield a warning for each thing that the copy may lack: field TTLs, stream state, or recent writes.
+
+        `changed` says that the source's key was written while it was read. With --follow, that gets no warning.
+        """
         subject = show(self._key)
         if source.lost_field_ttls:
             message = "this server has no TTLs for hash fields, so its fields are without theirs"
