@@ -131,7 +131,7 @@ class Clients(Operation[Sequence[Client]]):
         return said
 
     def _chosen(self, clients: Sequence[Client]) -> list[Client]:
-        """Return the clients that pass every filter."""
+        """Return the clients that pass every given filter: --min-memory, --id, --idle, --name and --addr."""
         chosen = [client for client in clients if client.memory >= (self.min_memory or 0)]
         if self.id:
             chosen = [client for client in chosen if client.id in self.id]
@@ -164,7 +164,10 @@ def _effects(clients: Sequence[Client]) -> list[Effect]:
 
 
 def _grouped(clients: Sequence[Client]) -> Table:
-    """Return a table with a row for each machine, last command and name, the most memory first."""
+    """Return a table with a row for each machine, last command and name, the most memory first.
+
+    A row has the number of connections, their memory, their shortest idle time, and the id of the largest.
+    """
     groups: dict[tuple[str, str, str], list[Client]] = defaultdict(list)
     for client in sorted(clients, key=lambda client: -client.memory):
         groups[client.machine, client.command, client.name].append(client)

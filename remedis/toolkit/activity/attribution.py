@@ -217,7 +217,10 @@ class Attribution:
         return len(set(families)) == len(families) and NO_KEY not in families
 
     def _costs_by_hot_keys(self, sampled: dict[Source, _Seen]) -> dict[Source, float]:
-        """Return what one call of each source costs, from its family's share of the time in HOTKEYS."""
+        """Return what one call of each source costs, from its family's share of the time in HOTKEYS.
+
+        The costs are relative. Families that HOTKEYS does not list share the remaining time, by their calls.
+        """
         shares: dict[str, float] = defaultdict(float)
         for key, share in self._profile.hot_keys.items():
             shares[self.family_of(key)] += share

@@ -104,7 +104,10 @@ def clients_with_ids(server: ReadOnlyServer, ids: Sequence[int]) -> list[Client]
 
 
 def _takes_ids(server: ReadOnlyServer) -> bool:
-    """Return whether the server answers CLIENT LIST ID without a walk over all its clients."""
+    """Return whether the server answers CLIENT LIST ID without a walk over all its clients.
+
+    It goes by the release, and then tries that command.
+    """
     # Valkey 8.1 made the ids a filter, which it applies to every connection in turn.
     walks_all = server.release.engine == "valkey" and server.release.version >= (8, 1)
     return not walks_all and clients_with_ids(server, [1]) is not None

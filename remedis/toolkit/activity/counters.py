@@ -102,7 +102,10 @@ def _error_counts(lines: Mapping[str, Mapping[str, str]]) -> dict[str, int]:
 
 
 def keep(context: PlanContext, reading: Reading) -> Bookkeeping:
-    """Return the event that stores a reading in the state folder. If that fails, it reports a finding and goes on."""
+    """Return the event that stores a reading in the state folder. If that fails, it reports a finding and goes on.
+
+    `timeline` and `doctor` later compare the stored readings. Nothing is stored until the runner handles the event.
+    """
 
     def write(_: object) -> None:
         """Store the reading, or report a "not-recorded" finding if that fails."""

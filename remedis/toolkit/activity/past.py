@@ -68,6 +68,7 @@ def past_events(readings: Sequence[Reading], log: Sequence[LogLine], since: floa
     """Return the events that the counters and the log show, and that ended after `since`, the oldest first.
 
     Where both show an event, only the log's is kept, since it has the exact time.
+    The events are starts, failovers, syncs, forks, evictions, errors and stalls. `since` is a Unix time.
     """
     logged = list(_from_log(log))
     counted = [event for pair in pairwise([None, *readings]) for event in _between(*pair)]
@@ -172,7 +173,11 @@ def describe_errors(errors: dict[str, int]) -> str:
 
 
 def _from_log(log: Sequence[LogLine]) -> Iterator[PastEvent]:
-    """Yield an event for each start, shutdown and other known phrase in the log."""
+    """Yield an event for each start, shutdown and other known phrase in the log.
+
+    The phrases tell of failovers, syncs, forks, failed snapshots, stalls and closed clients.
+    A start is a restart if the log shows an earlier run, and then says if that had no clean shutdown.
+    """
     has_run = ended_cleanly = False
     for line in log:
         if line.text.startswith("Server initialized"):

@@ -117,7 +117,10 @@ def watch_server(
 
 
 def _monitor_obstacle(snapshot: Snapshot) -> str:
-    """Return why MONITOR would harm the server now, or '' if it is safe."""
+    """Return why MONITOR would harm the server now, or '' if it is safe.
+
+    It would if little memory is free below maxmemory, or if the clients send very large requests.
+    """
     reading = snapshot.reading
     incoming = float(snapshot.info.get("instantaneous_input_kbps", 0))
     free = max(0, reading.memory_limit - reading.memory)

@@ -153,7 +153,10 @@ def latency_spikes(server: ReadOnlyServer) -> dict[str, list[tuple[int, float]]]
 
 
 def switched_off(server: ReadOnlyServer) -> bool:
-    """Return whether a server's slowlog records nothing."""
+    """Return whether a server's slowlog records nothing.
+
+    That is so if slowlog-log-slower-than is negative, or slowlog-max-len is 0.
+    """
     settings = server.config("slowlog-*")
     return int(settings.get("slowlog-log-slower-than", 0)) < 0 or settings.get("slowlog-max-len") == "0"
 

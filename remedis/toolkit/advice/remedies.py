@@ -36,6 +36,7 @@ def advise(
 
     `kind` is its type, and `elements` its length if known. `selector` has the flags that choose the host.
     `exists(name)` says whether another key exists, which helps to recognise a job queue. A queue is left whole.
+    Lists, streams and sorted sets get `trim`, hashes and sets `split`, and strings `delete`.
     """
     where: dict[str, object] = {"db": db or None, "check": True, **selector}
     if retired := re.fullmatch(rb"\{([^{}]+)\}:remedis-retired", key):

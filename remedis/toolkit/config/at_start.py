@@ -112,6 +112,7 @@ def harms_at_start(files: ConfigFiles, server: ReadOnlyServer, *, has_the_only_c
     """Yield a Harm for each way in which a restart with the present files would fail, or lose data or modules.
 
     Data files that the restart would not find count only if the server `has_the_only_copy` of its data.
+    A Harm has the text and, where there is one, the `harden --set` value that averts it.
     """
     if files.main and (fault := next(startup_faults(files.load(), server.release), None)):
         yield Harm(f"it would not start: {fault}")

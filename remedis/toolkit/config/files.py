@@ -48,7 +48,10 @@ class ConfigFiles:
         return files
 
     def read(self, path: str) -> str:
-        """Return the text of a file on the server's machine."""
+        """Return the text of a file on the server's machine.
+
+        In an object that `after` has made, an edited file gives its new text.
+        """
         if path in self._edited:
             return self._edited[path]
         return self.machine.read(path).decode(errors="surrogateescape")
@@ -129,7 +132,10 @@ class ConfigFiles:
         return self.saved(self.as_first_read, name) if value is None else value
 
     def users_at_start(self) -> Users:
-        """Return the users that the server would have after a restart."""
+        """Return the users that the server would have after a restart.
+
+        They come from the ACL file, or else from the `user` lines and requirepass of the files and the command line.
+        """
         configuration = self.as_first_read
         password = self.at_start("requirepass")
         lines = [line.arguments for line in (*configuration.all("user"), *self.command_line.all("user"))]
@@ -151,7 +157,11 @@ class ConfigFiles:
         return Configuration("")
 
     def plan(self, goals: Sequence[Goal]) -> Edit:
-        """Return the edit that makes these goals survive a restart, and why some cannot. Nothing is written."""
+        """Return the edit that makes these goals survive a restart, and why some cannot. Nothing is written.
+
+        The Edit has the files' old and new texts, the goals that it saves, and each other goal's obstacle.
+        A goal that would survive already is left out. A file that cannot be read or replaced is an obstacle.
+        """
         try:
             configuration = self.load() if self.main else Configuration("")
             _ = self.command_line
@@ -221,7 +231,10 @@ class ConfigFiles:
         return str(PurePosixPath(self._folder) / named) if named else None
 
     def _draft(self, draft: Draft, configuration: Configuration, goal: Goal) -> str | None:
-        """Add a goal to the draft and return None, or return why it cannot be saved."""
+        """Add a goal to the draft and return None, or return why it cannot be saved.
+
+        A setting gets its line. A --guard-user goal extends its user's line, or adds one for the default user.
+        """
         has_acl_file = bool(self.acl_file(configuration))
         if goal.name == "requirepass" and (
             has_acl_file or lines_for(guard.PREFIX + "default", configuration.directives)

@@ -45,7 +45,7 @@ class HardenRecord:
 
 
 def load(context: PlanContext) -> HardenRecord:
-    """Return what `harden` has recorded about this server."""
+    """Return what `harden` has recorded about this server: its unsaved settings and last undo. At first it is empty."""
     stored = context.records.get(context.server, "harden") or {}
     undo = stored.pop("undo", None)
     return HardenRecord(**stored, undo=Undo(**undo) if undo else None)

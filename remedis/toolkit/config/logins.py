@@ -84,6 +84,7 @@ def require_rights(server: ReadOnlyServer, name: str, commands: Sequence[str]) -
     """Raise Failure if our own user may not run one of these commands on the server, which is called `name`.
 
     The check needs neither ACL DRYRUN nor ACL CAT.
+    It goes by ACL LIST and COMMAND INFO, and passes if the latter is hidden. A refused ACL LIST raises Failure too.
     """
     username = server.endpoint.username or DEFAULT_USER
     user = live_users(server, name).get(username)

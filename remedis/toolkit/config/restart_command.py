@@ -84,7 +84,10 @@ def share_a_machine(host: Host, other: Host) -> bool:
 
 
 def installed_release(context: PlanContext, host: Host, server: ReadOnlyServer) -> Release | None:
-    """Return the release of the program that a restart would start, if that can be seen."""
+    """Return the release of the program that a restart would start, or None if that cannot be seen.
+
+    It asks the program for its version: the one in the systemd unit's ExecStart, or else the server's executable.
+    """
     machine = context.machine_of(host)
     program = server.about.get("executable")
     with suppress(FileAccessError):

@@ -103,7 +103,7 @@ class Selector:
             self.exceptions |= {command, *vocabulary.subcommands.get(command, ())}
 
     def lacks(self, other: "Selector", vocabulary: Vocabulary) -> Iterator[str]:
-        """Yield what the other allows and this one does not, each as a rule."""
+        """Yield, as ACL rules, the keys, channels, databases and commands that `other` allows and this one does not."""
         keys = {key for key in other.keys if not {key, f"{key[:3]}*"} & self.keys}
         yield from sorted({key[2:] if {f"%R{key[2:]}", f"%W{key[2:]}"} <= keys else key for key in keys})
         yield from sorted(other.channels - self.channels) if "&*" not in self.channels else ()

@@ -29,7 +29,10 @@ _STOCK_RULES = {
 
 
 def foreseen(server: ReadOnlyServer) -> Iterator[str]:
-    """Yield in words each way in which CONFIG REWRITE could break this server's next start. No file is read."""
+    """Yield in words each way in which CONFIG REWRITE could break this server's next start. No file is read.
+
+    They are a known bug of the release, a module or a user that may be defined twice, and a password set through ACL.
+    """
     if fault := known_fault(server.release, server.setting("save")):
         yield fault
     refuses_duplicates = server.release.version >= (7,)

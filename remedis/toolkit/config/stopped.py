@@ -75,7 +75,10 @@ class StoppedServer:
         return next((cause for phrase, cause in _FATAL.items() if re.search(phrase, last_start)), None)
 
     def damage(self) -> Damage | None:
-        """Return the first damage that redis-check-aof finds in the AOF, or None. Raise Failure if it cannot tell."""
+        """Return the first damage that redis-check-aof finds in the AOF, or None. Raise Failure if it cannot tell.
+
+        The Damage has the file, the bytes before it and from there on, and whether it is only an unfinished last write.
+        """
         files = [str(self.folder / file) for file in self._aof_files() if not file.endswith((".rdb", ".manifest"))]
         for number, path in enumerate(files):
             # Each file by itself: given the manifest, valkey-check-aof 9.1 takes a sound base file for garbage.

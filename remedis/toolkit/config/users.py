@@ -84,6 +84,7 @@ class ServerUsers:
         """Return the step that sets the users in `first` live, and saves nothing. `wanted` is their final state.
 
         It updates `self.live`, so that `plan` goes on from there.
+        The step leaves out the users that are live in that form already.
         """
         change = ChangeUsers(self, unmet := self._unmet(first), unmet)
         change.halfway = [name for name, user in unmet.items() if not self.same(user, wanted[name])]
@@ -289,7 +290,10 @@ class ChangeUsers(Action):
         return Change(f"requirepass on {self.users.member.name}", HIDDEN, HIDDEN)
 
     def _change(self, name: str) -> Change:
-        """Return the change to one user as it is shown, without its passwords."""
+        """Return the change to one user as it is shown, without its passwords.
+
+        For a user that a second step changes again, it says only "old" and "old and new".
+        """
         subject = f"{name} on {self.users.member.name}"
         old = self.users.found.get(name)
         new = self.unmet[name]

@@ -26,6 +26,7 @@ def forecast_table(index: BigKeyIndex) -> Table:
     """Return each host's growth a day and the date on which its memory is full, the earliest date first.
 
     A host has a row only if its earlier report is at least an hour old.
+    It has a date only if its keys grow and it has a maxmemory.
     """
     now = time.time()
     rows = list[list[Value]]()

@@ -42,6 +42,8 @@ def _look_at(sizer: KeySizer, keys: list[bytes], total: int, timed: int, sample:
     """Size the keys that still exist, find out which have a TTL, and add some of the TTLs to `sample`.
 
     `total` is the number of keys in the database, and `timed` is how many of them have a TTL.
+    The result has those keys, their sizes, the indexes of those with a TTL, and the indexes that were asked for one.
+    The last is None if all keys of the database have a TTL, or none has.
     """
     sizes = sizer.measure(keys)
     if not all(sizes):
@@ -194,6 +196,7 @@ class LiveScan:
         """Return a key's size, measured closely, and its length or None if that was not read.
 
         `sampled` is the first estimate of the size, in bytes.
+        A key that may not be read is sized without a look inside, and is counted for the scan's closing note.
         """
         if kind not in LENGTH_COMMANDS or (kind == "string" and sampled < self._floor):
             return KeySize(sampled), None

@@ -86,7 +86,7 @@ class Bigkeys(Operation[Download], KeyFilters):
 
     @property
     def _floor(self) -> int:
-        """The smallest size at which a key is listed or warned of."""
+        """The smallest size at which a key is listed or warned of: the least of --min-size, --warn and --critical."""
         return min(self.min_size, self.warn, self.critical)
 
     @property
@@ -220,7 +220,10 @@ class Bigkeys(Operation[Download], KeyFilters):
             return (yield from self._read_dump(file, context.host.name, index)), origin
 
     def _read_dump(self, file: BinaryIO, name: str, index: BigKeyIndex) -> Generator[Event, None, Families]:
-        """Add a dump's big keys to the index, yield progress and warnings, and return its families."""
+        """Add a dump's big keys to the index, yield progress and warnings, and return its families.
+
+        `name` is the host or the file under which the index lists them. Keys that the filters leave out do not count.
+        """
         from remedis.rdb.dump import Dump
 
         dump = Dump(file, name)

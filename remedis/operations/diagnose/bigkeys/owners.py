@@ -42,7 +42,7 @@ class Owners:
 
 @contextmanager
 def open_owners(path: Path | None) -> Iterator[Owners]:
-    """Yield the owners in a file, or none without a path. Raise UsageError for a bad rule or an empty file."""
+    """Yield one Owners with a file's rules, empty without a path. Raise UsageError for a bad rule or an empty file."""
     teams: dict[bytes, str] = {}
     if not path:
         yield Owners(teams)

@@ -118,7 +118,7 @@ class Reporter:
         return Table("keys", _KEY_COLUMNS, rows)
 
     def family_table(self, limit: int) -> Table:
-        """Return the table of the largest families of keys."""
+        """Return the table of the `limit` largest families of keys over all hosts, with growth, TTLs and owners."""
         ttls = ttls_by_family(self.index.ttls.values(), self._together)
         rows: list[list[Value]] = []
         for name, family in self._families[:limit]:
@@ -128,7 +128,7 @@ class Reporter:
         return Table("families", _FAMILY_COLUMNS, rows)
 
     def shares(self, host: str) -> dict[str, Share]:
-        """Return each owner's keys and bytes on one host, or an empty map without --owners.
+        """Return each owner's keys, bytes and number of big keys on one host, or an empty map without --owners.
 
         A whole family counts for the owner of its example key. A big key counts for its own owner.
         """

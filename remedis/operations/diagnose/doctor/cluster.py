@@ -103,7 +103,10 @@ def skew(check: CheckContext) -> Iterator[Event]:
 
 
 def _cluster(check: CheckContext) -> Group:
-    """Return the cluster, or raise NotApplicable if it has no slots or this node is not the one to check it."""
+    """Return the cluster with each member's state, for a check that one node makes for all.
+
+    Raise NotApplicable if it has no slots, or if this node is not the one to check it.
+    """
     if not (check.examines_cluster and any(node.ranges for node in check.member.nodes)):
         raise NotApplicable
     return check.group

@@ -109,6 +109,7 @@ def _problem(
     """Merge findings of one kind into one problem, with their hosts, their evidence and one remedy.
 
     `groups` are the inventory's, for the remedy's --limit. `explained` has the codes of each finding's symptoms.
+    The Problem also lists the hosts whose checks made the findings, which may not be those that have the problem.
     """
     hosts = list(dict.fromkeys(each.host for each in found))
     first = found[0].finding

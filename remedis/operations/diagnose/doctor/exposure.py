@@ -54,7 +54,10 @@ def password(check: CheckContext) -> Iterator[Event]:
 
 
 def _no_password(check: CheckContext, severity: Severity, message: str) -> Finding:
-    """Return the finding that the default user needs no password, with the way to give it one."""
+    """Return the finding that the default user needs no password, with the way to give it one.
+
+    Its remedy is `rotate`, unless remedis logs in as another user.
+    """
     endpoint = check.server.endpoint
     remedy = ""
     if endpoint.username not in (None, "default"):  # rotate is for the user that remedis logs in as
@@ -67,7 +70,10 @@ def _no_password(check: CheckContext, severity: Severity, message: str) -> Findi
 
 
 def _lets_anyone_in(check: CheckContext) -> bool:
-    """Return whether a client can log in with neither a password nor a certificate."""
+    """Return whether a client can log in with neither a password nor a certificate.
+
+    That is so if remedis itself gives none, or if ACL GETUSER shows the default user as `on` and `nopass`.
+    """
     server, endpoint = check.server, check.server.endpoint
     if endpoint.tls and endpoint.tls.cert and server.setting("port") in ("0", None):
         return False  # a certificate is the login
@@ -104,6 +110,7 @@ def _expiry(
     """Yield a finding with this remedy if `served`, the certificate that a server shows, expires soon or has expired.
 
     With file access, the message says whether the file on disk has been renewed already.
+    Soon is within 21 days, or less for a short-lived one. In the last three days or so, the finding is critical.
     """
     end = served.not_valid_after_utc
     left = end - datetime.now(UTC)

@@ -16,9 +16,10 @@ _MUCH_SWAP = 4 * 2**20
 
 
 def kernel(check: CheckContext) -> Iterator[Event]:
-    """Yield findings about swap, transparent huge pages and overcommit. Raise Failure if there is no /proc.
+    """Yield findings if the server is in swap, transparent huge pages are on, or it forks and overcommit is not 1.
 
     Without file access to the server's machine, raise NotApplicable.
+    Raise Failure if the machine has no /proc.
     """
     server = check.server
     if not check.context.host.file_access:

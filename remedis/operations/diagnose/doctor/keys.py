@@ -49,7 +49,10 @@ def sampled_keys(check: CheckContext) -> Iterator[Event]:
 
 
 def advice_on(check: CheckContext, sample: KeySample, key: SampledKey, may_read_keys: bool) -> Advice:
-    """Return the advice for a big key. It reads the key's length only if `may_read_keys` allows that."""
+    """Return the command and the note that are suggested for a sampled big key.
+
+    It asks the server for the key's length only if `may_read_keys` allows that.
+    """
     server = sample.server
 
     def exists(other: bytes) -> bool:

@@ -90,6 +90,7 @@ def _dead_group(
     """Yield a warning if a consumer group is behind, and has no consumer or has not read within --since.
 
     `length` is the stream's number of entries.
+    The remedy is `trim --drop-group --check`.
     """
     server = sample.server
     if group.last_delivered_id == MAX_ID:
@@ -116,6 +117,7 @@ def _orphans(
     """Yield a warning if a consumer group has many pending entries whose message is gone.
 
     `length` is the stream's number of entries.
+    Many is 1,000 or more. The remedy is `trim --drop-orphans --check`.
     """
     server = sample.server
     orphans = group.pending - length
@@ -133,7 +135,10 @@ def _orphans(
 
 
 def _dangling(check: CheckContext, sample: KeySample, key: SampledKey) -> Iterator[Finding]:
-    """Yield a warning if most sampled members of a set or sorted set name keys that are gone."""
+    """Yield a warning if most sampled members of a set or sorted set name keys that are gone.
+
+    It reads some members, and sends EXISTS for each. A set whose members do not seem to be keys' names is skipped.
+    """
     try:
         reading = ValueReader(sample.server).next_names(key.name, key.type, b"0", b"*", _MEMBERS)
         members = run_reads(sample.server, reading)[1][: 2 * _MEMBERS]

@@ -64,7 +64,10 @@ def saturation(check: CheckContext) -> Iterator[Event]:
 
 
 def connection_storm(check: CheckContext) -> Iterator[Event]:
-    """Yield a warning if clients open connections at a high rate, now or within --since."""
+    """Yield a warning if clients open connections at a high rate, now or within --since.
+
+    The present rate comes from watching the server, and the earlier ones from its stored counters.
+    """
     profile, attribution = yield from _look(check)
     rate = profile.new_connections
     cure = "Have it keep a pool of connections"
@@ -90,7 +93,7 @@ def connection_storm(check: CheckContext) -> Iterator[Event]:
 
 
 def hot_keys(check: CheckContext) -> Iterator[Event]:
-    """Yield a warning for each key with a large share of a busy server's commands.
+    """Yield a warning for each key that has a quarter or more of a busy server's commands, in a sample by MONITOR.
 
     Raise Failure if the server is busy and MONITOR could not be used.
     """

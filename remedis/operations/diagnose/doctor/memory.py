@@ -103,7 +103,10 @@ def account(check: CheckContext) -> Iterator[Event]:
 
 
 def raise_limit(check: CheckContext, *, check_only: bool = False) -> str:
-    """Return the `harden` command that raises maxmemory to leave some room. `check_only` adds --check to it."""
+    """Return the `harden` command line that sets maxmemory a quarter above the limit or the use, whichever is more.
+
+    `check_only` adds --check to it.
+    """
     megabytes = math.ceil(max(check.memory.used, check.memory.limit) * _HEADROOM / 2**20) + 1
     return check.context.command("harden", only=True, set=[f"maxmemory={megabytes}mb"], check=check_only)
 
@@ -145,6 +148,9 @@ def _parts(check: CheckContext, info: Mapping[str, str]) -> list[Part]:
 
 
 def _cure_of(check: CheckContext, part: Part) -> str:
-    """Return the remedy of an earlier finding that explains this part of the memory, or ''."""
+    """Return the remedy that an earlier check of this server has found for this part of the memory, or ''.
+
+    That is one for client buffers, scripts or fragmentation, or for the part's family of keys.
+    """
     cures = (found for found in check.found if found.code in _CURES.get(part.name, ()) or found.subject == part.family)
     return next((found.remedy for found in cures if found.remedy), "")

@@ -102,6 +102,7 @@ class Doctor(Operation[None]):
         """Find why any group is broken, add that to the results, and yield one digest of all hosts' problems.
 
         Without --check, also yield the files for --playbook and --prometheus, and the notices for --notify.
+        A host that failed because it is at maxclients gets a finding for that too.
         """
         for result in results:
             if result.failed and (finding := connections.refused_connection(result.message)):

@@ -17,7 +17,10 @@ _HEAD = """\
 
 
 def playbook_of(problems: Sequence[Problem], unexamined: Sequence[str]) -> str:
-    """Return the YAML text of a playbook with the problems' remedies, and a comment on hosts not examined."""
+    """Return the YAML text of a playbook with the problems' remedies, and a comment on hosts not examined.
+
+    Notes without a remedy are left out. A remedy that cannot be a step becomes a comment.
+    """
     plays = ["\n".join(_play(problem)) for problem in problems if problem.remedy or problem.severity != "info"]
     if unexamined:
         plays.insert(0, f"# Not examined, and so without remedies here: {printable(', '.join(unexamined))}")

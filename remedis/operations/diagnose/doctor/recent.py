@@ -66,6 +66,7 @@ def _log(check: CheckContext, readings: Sequence[Reading]) -> list[LogLine]:
     """Return the server's log lines if it may have started or been promoted within --since, and else an empty list.
 
     A log that cannot be read gives an empty list too.
+    The log is read through the host's file access.
     """
     now = readings[-1]
     is_long_promoted = readings[0].promoted_from == now.promoted_from and readings[0].at <= now.at - check.since
@@ -76,7 +77,10 @@ def _log(check: CheckContext, readings: Sequence[Reading]) -> list[LogLine]:
 
 
 def _errors(check: CheckContext, readings: Sequence[Reading]) -> Iterator[Finding]:
-    """Yield one finding that sums up the notable error replies within --since, if there were any."""
+    """Yield one finding that sums up the notable error replies within --since, if there were any.
+
+    They come from the growth between the `readings`: refusals such as OOM, and other codes if there are many.
+    """
     now = readings[-1]
     totals = Counter[str]()
     spans = list[PastEvent]()

@@ -34,7 +34,10 @@ def redundancy(check: CheckContext) -> Iterator[Event]:
 
 
 def _quorum(check: CheckContext) -> Iterator[Finding]:
-    """Yield a critical finding if too few Sentinels answer for a failover, or else a warning if one is down."""
+    """Yield a critical finding if too few Sentinels answer for a failover, or else a warning if one is down.
+
+    A group without Sentinels gets none.
+    """
     group = check.group
     down = [sentinel.name for sentinel in group.sentinels if not sentinel.connection]
     live, needed = len(group.live_sentinels), group.sentinels_needed

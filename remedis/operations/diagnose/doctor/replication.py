@@ -97,6 +97,7 @@ def masterauth(check: CheckContext) -> Iterator[Event]:
     """Yield a warning if the group needs a password and this server has no masterauth.
 
     It may connect to one replica to find out. Raise NotApplicable for a primary without replicas.
+    Without one it cannot follow another primary after a failover. The remedy is `harden --masterauth`.
     """
     context = check.context
     addresses = replica_addresses(check.member.replication)

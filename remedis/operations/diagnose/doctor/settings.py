@@ -92,7 +92,11 @@ def persistence(check: CheckContext) -> Iterator[Event]:
 
 
 def _lost_at_restart(check: CheckContext, files: ConfigFiles) -> Iterator[Finding]:
-    """Yield a critical finding if a restart with the present config files would lose data."""
+    """Yield a critical finding if a restart with the present config files would lose data.
+
+    It names only the first cause: a failed start, data files that are missed or shared, a return as a replica, or
+    skipped transactions. Files that cannot be read give no finding.
+    """
     server = check.server
     saves = server.setting("save") or server.setting("appendonly") == "yes"
     with suppress(FileAccessError):  # which the check of the settings reports

@@ -34,6 +34,7 @@ def in_the_files(check: CheckContext) -> Iterator[Event]:
     """Yield a warning if a restart would lose logins, because the server's files lack them.
 
     Without file access, raise NotApplicable.
+    Files that cannot be read give no finding.
     """
     context = check.context
     if not context.host.file_access:

@@ -70,7 +70,10 @@ def _disk(check: CheckContext) -> Iterator[Finding]:
 
 
 def _memory(check: CheckContext) -> Iterator[Finding]:
-    """Yield a finding if a primary is over maxmemory and can evict nothing."""
+    """Yield a finding if a primary is over maxmemory and can evict nothing.
+
+    It is critical, since writes are refused. The remedy raises the limit.
+    """
     usage = check.memory
     if not (check.is_primary and is_out_of_memory(check.server, usage)):
         return
@@ -85,6 +88,7 @@ def _replicas(check: CheckContext) -> Iterator[Finding]:
     """Yield a finding if a primary has fewer good replicas than min-replicas-to-write.
 
     INFO shows their number only while that setting is on. So where CONFIG is hidden, it is known to be at least 1.
+    The finding is critical, and its remedy lowers the live setting to the number of good replicas.
     """
     good = check.member.replication.get("min_slaves_good_slaves")
     if check.is_primary and good and int(good) < int(needed := check.server.setting("min-replicas-to-write") or 1):

@@ -105,6 +105,7 @@ class Slowlog(Operation[PassOn]):
         """Read the slowlog once or, with --follow, at each interval, also after a lost connection.
 
         Yield the counts, the alarms, and the steps that ship and post.
+        Each read adds its entries to the run's digest. With --check there is only one.
         """
         digested = SlowlogCursor()
         while True:
@@ -203,7 +204,10 @@ def _lost(context: PlanContext, lost: int) -> Iterator[Event]:
 
 
 def _alarms(context: PlanContext, entries: Sequence[SlowlogEntry]) -> list[Finding]:
-    """Return a critical finding for each command and family among the dangerous entries."""
+    """Return a critical finding for each command and family among the dangerous entries.
+
+    Dangerous ones are those such as KEYS, DEL and HGETALL, unless remedis sent them. A finding names the slowest.
+    """
     alike: dict[tuple[str, bytes | None], list[SlowlogEntry]] = {}
     for entry in entries:
         if entry.dangerous:

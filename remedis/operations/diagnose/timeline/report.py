@@ -47,7 +47,10 @@ class FleetPast:
 
     @cached_property
     def rows(self) -> list[Row]:
-        """The events in time order. A stall or a run is placed by its start, and any other event by its end."""
+        """The events in time order. A stall or a run is placed by its start, and any other event by its end.
+
+        They are those of all servers, with each series merged into one, and the runs of remedis.
+        """
         rows = [Row(event, host) for host, past in self.pasts.items() for event in _joined(past.events)]
         return sorted([*rows, *self.runs], key=lambda row: (_place(row.event), row.event.kind != "restart", row.host))
 
@@ -237,7 +240,7 @@ def _abridged(rows: list[Row], most: int) -> tuple[list[Row], str]:
 
 
 def _spikes(past: ServerPast) -> list[Point]:
-    """Return the points that draw each stall as a vertical line."""
+    """Return the chart points (time, seconds) that draw each stall as a vertical line. A None ends each line."""
     return [point for at, seconds in past.stalls for point in ((at, 0), (at, seconds), (at, None))]
 
 

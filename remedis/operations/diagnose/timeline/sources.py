@@ -44,6 +44,7 @@ def look_back(context: PlanContext, seconds: float) -> Generator[Finding, None, 
     """Return a server's events and blind spots in the last `seconds`, from its counters, log, slowlog and LATENCY.
 
     Yield the findings that come up as the stalls are read.
+    The result also has the readings of the counters, and each stall's time and length, for the charts.
     """
     now = Snapshot(context.server).reading
     since = now.at - seconds
@@ -90,6 +91,7 @@ def _stalls(server: ReadOnlyServer, since: float, past: ServerPast) -> Iterator[
     """Add the stalls in the slowlog and LATENCY to `past`, with a blind spot for what either cannot show.
 
     Yield a finding if the server lacks the memory to list its whole slowlog.
+    Only those after the Unix time `since` count. All go into `past.stalls`, and those of 25 ms or more into its events.
     """
     ahead = server.now_ms() / 1000 - time.time()  # of our clock
     entries: list[SlowlogEntry] = []

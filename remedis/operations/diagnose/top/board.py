@@ -56,7 +56,7 @@ class Look:
     def of(cls, host: str, profile: Profile, attribution: Attribution) -> "Look":
         """Return what `top` shows of one server, from a profile and its attribution.
 
-        That is its row of rates, the sources of its load, each client's number of connections, and what these rest on.
+        That is its row of rates, the sources of its load, each client's number of connections, and how it was sampled.
         """
         commands = sum(stats.calls for stats in profile.commands.values()) / profile.seconds
         hits = hit_rate(profile.start, profile.after.reading)
@@ -167,6 +167,7 @@ def _ranking(name: str, column: str, looks: Sequence[Look], part: Callable[[Sour
     """Return the table `name`, which ranks commands, families or clients by their time on all servers.
 
     `part` picks the command, family or client from a source. `column` is the heading for what it picks.
+    A row has the share of the time, the calls a second, the time of a call, and the server on which it takes most.
     """
     seconds: dict[str, Counter[str]] = defaultdict(Counter)  # by label, then by host
     calls: dict[str, float] = defaultdict(float)

@@ -97,6 +97,7 @@ def check_comeback(context: PlanContext, goals: Sequence[Goal]) -> Iterator[Find
 
     Yield a warning if it would come back with another address or cluster setting.
     That can be meant, but `restart` refuses it.
+    Only faults that the edit adds count, and not those that the files have already. Nothing is written.
     """
     server = context.server
     # Without CONFIG there are only the baseline's settings, and nothing to compare the files with.
@@ -145,7 +146,10 @@ def require_files_that_stay(context: PlanContext, new: Mapping[str, str]) -> Non
 
 
 def _can_move_its_data_live(context: PlanContext, name: str) -> bool:
-    """Return whether `harden` can change this setting of the data's files on the running server."""
+    """Return whether `harden` can change this setting of the data's files on the running server.
+
+    It cannot if the setting needs a restart, or if it is `dir` and the server has an AOF, which would stay behind.
+    """
     leaves_an_aof = name == "dir" and context.server.setting("appendonly") == "yes"
     return not (leaves_an_aof or needs_restart(name, context.server))
 

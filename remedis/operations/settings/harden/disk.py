@@ -44,7 +44,10 @@ def warn_of_first_snapshots(server: ReadOnlyServer, changes: Sequence[Change]) -
 
 
 def require_loadable_aof(server: ReadOnlyServer, changes: Sequence[Change]) -> None:
-    """Raise Failure if the changes turn on an AOF from which a restart would skip ordinary transactions."""
+    """Raise Failure if the changes turn on an AOF from which a restart would skip ordinary transactions.
+
+    Some releases load the AOF as the default user, so that user must be allowed to write every key.
+    """
     if _would_skip(server, changes, "~* +@write -@dangerous", if_hidden="~* +@all"):
         raise Failure(
             f"{server.release} loads its AOF as the user default, which may not write every key, so a restart would "
@@ -54,7 +57,10 @@ def require_loadable_aof(server: ReadOnlyServer, changes: Sequence[Change]) -> N
 
 
 def warn_of_skipped_writes(server: ReadOnlyServer, changes: Sequence[Change]) -> Iterator[Finding]:
-    """Yield a warning if the changes turn on an AOF that the default user may be unable to load in full."""
+    """Yield a warning if the changes turn on an AOF that the default user may be unable to load in full.
+
+    Some releases load it as that user, and skip the transactions that it may not run.
+    """
     if _would_skip(server, changes, "~* +@write +select", if_hidden="-@all"):
         message = (
             f"{server.release} loads its AOF as the user default, and skips what that user may not do in a transaction "
@@ -81,6 +87,7 @@ def wait_for_aof(server: ReadOnlyServer) -> Iterator[Pause]:
 
     This comes before `appendonly yes` is saved. A server that starts with that line ignores its dump, and so comes
     back empty or stale until its first AOF is whole. Until then a rewrite is always running or scheduled.
+    While it waits, this yields a pause between two looks at INFO.
     """
     was_ok = False
     while True:

@@ -319,6 +319,7 @@ class Harden(Operation[HardenWork]):
         """Return the goals for the settings that this server has, and the goal for --guard-user.
 
         Raise Failure if it lacks a setting of --set or redis_config. For one of the baseline, yield a finding.
+        A setting counts as present if it is in `live`, the server's present values.
         """
         for goal in (goal for goal in goals if goal.name not in live):
             if goal.exact:
@@ -447,7 +448,11 @@ class Harden(Operation[HardenWork]):
         yield from _report(changed, outcome, would=False)
 
     def _persistence(self, context: PlanContext, record: HardenRecord) -> LiveOnly:
-        """Return the way to persist settings that fits --persist and the access to the host's files."""
+        """Return the way to persist settings that fits --persist and the access to the host's files.
+
+        That is LiveOnly for `none`, and else BlindRewrite without file access.
+        With file access it is CheckedRewrite for `rewrite`, and else FileEdit.
+        """
         if self.persist == "none":
             return LiveOnly(context, record)
         if not context.host.file_access:
@@ -469,7 +474,11 @@ class Harden(Operation[HardenWork]):
 
 
 def _warnings(server: ReadOnlyServer, now: Sequence[Change], later: Sequence[Change] = ()) -> Iterator[Finding]:
-    """Yield the warnings for the changes that are made live `now`, and for those that a restart makes `later`."""
+    """Yield the warnings for the changes that are made live `now`, and for those that a restart makes `later`.
+
+    They are about known side effects, an address that is given up, first snapshots, refused reads, and writes that
+    an AOF's load would skip.
+    """
     both = [*now, *later]
     yield from warn_of_side_effects(both)
     yield from warn_of_new_address(server, both)
@@ -525,6 +534,7 @@ def _held_back_by(refused: str) -> dict[str, str]:
 
     The memory settings were found safe only together, and so were the ports.
     Saving was found safe only in the new place, since the old one may be a neighbour's.
+    So the result has all memory settings, or both ports, or dir, dbfilename, save and appendonly, or else nothing.
     """
     names: Sequence[str] = next((together for together in (MEMORY_SETTINGS, PORTS) if refused in together), ())
     if refused in DATA_PLACES:

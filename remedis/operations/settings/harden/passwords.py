@@ -57,5 +57,5 @@ def current_requirepass(server: ReadOnlyServer) -> str | None:
 
 
 def _login_settings(goals: list[Goal]) -> dict[str, str]:
-    """Return the values that the goals give to settings which bear on logins."""
+    """Return the goals' values for login settings, such as requirepass and masterauth, by canonical name."""
     return {canonical(goal.name): goal.value for goal in goals if canonical(goal.name) in LOGIN_SETTINGS}

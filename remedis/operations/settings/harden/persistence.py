@@ -93,7 +93,10 @@ class BlindRewrite(LiveOnly):
         self._forced = forced
 
     def plan(self, goals: Sequence[Goal]) -> PersistOutcome:
-        """Return which of ACL SAVE and CONFIG REWRITE would run, and which settings would stay unsaved."""
+        """Return which of ACL SAVE and CONFIG REWRITE would run, and which settings would stay unsaved.
+
+        Unless forced, they run only for settings that the record lists as unsaved, and a risky rewrite is an obstacle.
+        """
         outcome = PersistOutcome("persistence not verified", obstacles=self.overrides(goals) | self.live_only(goals))
         savable = [goal.name for goal in goals if not self.live_only([goal])]
         pending = [name for name in savable if self._forced or name in self.record.unsaved]

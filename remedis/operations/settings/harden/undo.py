@@ -48,6 +48,7 @@ def _plan_reversal(context: PlanContext, undo: Undo, *, force_rewrite: bool) -> 
     """Yield the step that undoes one record. Passwords, and values that were changed since, stay and get findings.
 
     Raise Failure if the record has edited files and the host has no file access.
+    The step puts back the old live values and file texts. `force_rewrite` allows a CONFIG REWRITE that looks unsafe.
     """
     record = ledger.load(context)
     if undo.files and not context.host.file_access:
@@ -79,6 +80,7 @@ def _reverted_texts(context: PlanContext, undo: Undo) -> Generator[Finding, None
     """Return (text now, text after the undo) for each file that the run has edited, by path.
 
     Yield a finding for each file that someone has edited since.
+    Such a file keeps those edits, and only the run's own lines are taken back. Any other gets its backup's text.
     """
     texts = {}
     files = ConfigFiles(context)

@@ -120,13 +120,16 @@ class TellSentinel(Action):
             yield from wait_for(context, self._lacks_primary)
 
     def _lacks_primary(self, group: Group) -> str | None:
-        """Return a reason to wait while the Sentinel has no link to the primary."""
+        """Return a reason to wait if this Sentinel is down or has no link to the primary in `group`, and else None."""
         now = next((each for each in group.live_sentinels if each.name == self.sentinel.name), None)
         return None if now and is_linked(now.primary) else f"{self.sentinel.name} has no link to the primary"
 
 
 def is_linked(entry: Entry) -> bool:
-    """Return whether a Sentinel gets answers from the server or Sentinel of this entry."""
+    """Return whether a Sentinel gets answers from the server or Sentinel of this entry.
+
+    It goes by the entry's flags, which must have neither s_down nor disconnected.
+    """
     return not {b"s_down", b"disconnected"} & {*entry["flags"].split(b",")}
 
 

@@ -43,7 +43,10 @@ class Reload(Action):
         return [f"certificate {self.expected.serial_number:x}".encode()] if self.expected else []
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
-        """Reload the TLS files. Raise Failure if the server refuses them, or serves a wrong or expired certificate."""
+        """Reload the TLS files. Raise Failure if the server refuses them, or serves a wrong or expired certificate.
+
+        It sets tls-cert-file to its present value, and then connects anew. It yields any change, and a summary.
+        """
         server = context.server
         try:
             server.call("CONFIG", "SET", _SETTING, (server.setting(_SETTING) or "").encode(errors="surrogateescape"))
@@ -110,6 +113,7 @@ def _checked(context: PlanContext, served: "Certificate") -> Generator[Finding, 
 
     `served` is the certificate that the server has now, which the new one is to replace.
     Yield a warning if the files of others in its group cannot be read.
+    Unfit files have a wrong date or key, or would break the links of remedis or of other servers.
     """
     files = TlsFiles.read(context.machine, context.server.setting)
     if fault := next(chain(faults_of(context, files, served), _faults_by_own_settings(files, served)), None):

@@ -82,6 +82,7 @@ class Rotate(Operation[Action]):
 
         Before the first step that drops the old password, note in the job that this has begun.
         Raise Failure if a member is down, or if --finish comes while the old password is still needed.
+        The stages add the new password, and move replicas and Sentinels to it. --finish moves, and drops the old one.
         """
         if context.job.plans > 1:  # a server may be restarting
             with suppress(GaveUp):
@@ -177,7 +178,10 @@ class Confirm(Action):
     stages: Sequence[Stage]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
-        """Look at the group again, and confirm with fresh logins that the stages so far hold."""
+        """Look at the group again, and confirm with fresh logins that the stages so far hold.
+
+        Raise PlanAgain if one has been undone, and TransientError if a member is absent. There are no events.
+        """
         _confirmed(context, look(context), self.persist, self.stages)
         return iter(())
 

@@ -71,7 +71,7 @@ class Rotation:
 
     @cached_property
     def users(self) -> dict[str, User]:
-        """The user whose password changes, as each server and Sentinel has it now."""
+        """The user whose password changes, as each server and each Sentinel that shares it has it now, by host name."""
         users = {each.member.name: each.live[self.name] for each in self._servers}
         return users | {each.name: live_users(each.server, each.name)[_user_on(each)] for each in self._sharing}
 
@@ -87,7 +87,7 @@ class Rotation:
 
     @property
     def accepts_old(self) -> bool:
-        """Whether some server still lets the old password in."""
+        """Whether some server or Sentinel still lets the old password in. A user without a password counts too."""
         old = self.old and password_hash(self.old)
         return self.is_open or any(old in user.passwords for user in self.users.values())
 
@@ -162,6 +162,7 @@ class Rotation:
         """Return the step that sets and saves the new masterauth, or None if the server needs no such step.
 
         A primary needs it too, for the day when it is a replica. Raise Failure if it could not be saved.
+        A lone server needs none, nor does one that logs in as another user or with a third valid password.
         """
         live = read_live(member.server, ["masteruser", "masterauth"])
         is_alone = len(self.group.live) == 1 and not (live["masterauth"] or member.node)
@@ -197,6 +198,7 @@ class Rotation:
         """Return the step that makes a Sentinel log in with the new password, or None if it needs none.
 
         With `repeat`, it is told even if its file has the new password, as long as the old one still works.
+        The step sets auth-pass for its services, and sentinel-pass if the Sentinels share the password.
         """
         commands: list[list[str]] = []
         changes: list[Change] = []
@@ -243,7 +245,10 @@ class Rotation:
         return {(words[0].lower(), words[1]): words[2] for words in lines if len(words) == 3}
 
     def _seen_user(self, sentinel: Sentinel) -> str:
-        """Return the user as which a Sentinel is logged in to the servers. Raise TransientError if it is on none."""
+        """Return the user as which a Sentinel is logged in to the servers. Raise TransientError if it is on none.
+
+        It looks for the Sentinel in the servers' CLIENT LIST, and remembers the answer for the job.
+        """
         seen: dict[str, str] = self._context.job.kept(_sentinel_users)
         if sentinel.name not in seen:
             prefix = f"sentinel-{(sentinel.server.attempt('SENTINEL', 'MYID') or b'')[:8].decode()}"

@@ -127,6 +127,7 @@ class Users(Operation[Action], _Source):
         While a member is down or loading, the users only gain passwords and rights, and none is removed.
         Raise Failure if the --from host does not answer, or is seen to be in none of the selected groups.
         Also raise it if a server would refuse the rules.
+        The users come from redis_users or the --from host. The result is empty if that is in another selected group.
         """
         source = group.find(self.source) if self.source else None
         if self.source and not source:
@@ -229,6 +230,7 @@ def _clients_to_be_closed(users: ServerUsers, wanted: Wanted) -> Iterator[Findin
     """Yield a warning for each user whose connections the change can close, or one if they cannot be listed.
 
     A server closes all connections of a removed user, and the subscribers of a channel that their user loses.
+    A user that has no such connection now gets no warning.
     """
     if not (affected := [name for name, user in wanted.items() if not user or _lost_channels(users, name, user)]):
         return
