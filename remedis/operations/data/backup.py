@@ -175,6 +175,7 @@ class Backup(Operation[Dumps]):
         A backup that is far bigger than all that stay is kept, with a warning.
         If `new` is empty, every backup that has keys is kept.
         Raise Failure if a backup's files cannot be removed, and warn if only its folder stays.
+        Without --keep, nothing is removed.
         """
         if not self.keep:
             return 0
@@ -261,9 +262,9 @@ def _save(context: ApplyContext, shard: Shard, host: Host, path: Path) -> Genera
 
 
 def _is_current(context: PlanContext, shard: Shard, replica: Host) -> bool:
-    """Return whether a replica is healthy, and catches up with its primary within a few seconds.
+    """Wait up to 3 seconds for a healthy replica to catch up with its primary, and return whether it did.
 
-    The link's state is not enough, since a stalled replica still has its link.
+    An unhealthy or unreachable replica gives False. The link's state is not enough: a stalled replica keeps its link.
     """
     if healthy_replica(context, replace(shard, replicas=[replica])):
         with suppress(Failure), context.session.connect_briefly(replica.endpoint) as server:
@@ -272,7 +273,7 @@ def _is_current(context: PlanContext, shard: Shard, replica: Host) -> bool:
 
 
 def _is_whole(context: PlanContext, shard: Shard, replica: Host) -> bool:
-    """Return whether a replica has as many keys as its primary."""
+    """Return whether a replica has as many keys as its primary, waiting a few seconds for that."""
     with context.session.connect_briefly(replica.endpoint) as server:
         return has_as_many_keys(context.keyspace.server(shard.primary), server, _CATCH_UP)
 

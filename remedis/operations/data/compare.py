@@ -137,7 +137,7 @@ class Compare(TwoKeyspaces[None]):
         return said + "".join(f"; {counts[name]:,} {words}" for name, words in endings.items() if counts[name])
 
     def conclude(self, run: Run, results: Sequence[Result]) -> Iterator[Table | CsvFile]:
-        """Yield the table of all hosts' first differences, and outside a check the --csv file with all of them."""
+        """Yield a table of the first 1,000 differences of all hosts, and outside a check the --csv file with all."""
         rows = run.opened(_open_differences).rows().fetchmany(_MOST_LISTED)
         yield Table(
             "differences",
@@ -179,7 +179,7 @@ class _Differences:
         self._execute("REPLACE INTO found VALUES (?, ?, ?, ?)", show(key), db, what, host)
 
     def events(self, host: str, target: str) -> Iterator[Event]:
-        """Yield a host's first differences as a table, their count, and a critical finding if there are any.
+        """Yield a host's first 1,000 differences as a table, the count of all, and a critical finding if there are any.
 
         `host` and `target` are the names of the two hosts that were compared.
         """

@@ -107,7 +107,11 @@ def _only_read(past: PastRun) -> bool:
 
 
 def _row(past: PastRun) -> list[Value]:
-    """Return one run's row of the history's table."""
+    """Return one run's row of the history's table, in the order of `_RUN_COLUMNS`.
+
+    It has the id, the times and the outcome, who ran what on which hosts, the first changes and errors, the archives,
+    and last whether the run only read.
+    """
     hosts = dict.fromkeys([*(result.host for result in past.results), *(record.host for record in past.undo_records)])
     changed = [f"{result.host}: {result.message}" for result in past.results if result.status == "changed"]
     reported = {(result.task, result.host) for result in past.results}

@@ -44,6 +44,8 @@ def changes_of(
 
     `db` is the stream's database, if known. `covers` tells whether a database is followed, and `chosen` filters names.
     Raise Flushed if the command empties or swaps a database that is followed.
+    Each KeyChange has the database, the key, whether any part of it may have changed, and else the field or member, if
+    the command names one.
     """
     name = command[0].upper()
     is_here = db is None or covers(db)

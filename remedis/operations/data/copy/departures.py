@@ -59,7 +59,10 @@ class Departures:
             yield Progress("looking for the copied keys in the source")
 
     def excess(self) -> str:
-        """Return a message on the first database and shard that lacks too many copied keys, or '' if none does."""
+        """Return a message on the first database and shard that lacks too many copied keys, or '' if none does.
+
+        Too many is over a tenth of its copied keys and over 10, or over half of them. Call `find` first.
+        """
         for (db, address), missing in self._missing.items():
             copied = self._copied[db, address]
             if missing > min(max(_FEW, copied // 10), copied // 2):

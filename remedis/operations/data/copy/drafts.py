@@ -9,7 +9,7 @@ from remedis.toolkit.keys.transfer.builder import DRAFT_SUFFIX, is_free_for_draf
 
 
 def without_drafts(source: ReadOnlyKeyspace, keys: Sequence[bytes]) -> Generator[Finding, None, list[bytes]]:
-    """Return the keys whose names do not end like a draft, the temporary key in which a big key is built.
+    """Return the keys without those named like a draft, the temporary key in which a big key is built.
 
     The others are not copied, since this run may be building a draft under such a name.
     Yield a critical finding for each of them that lives too long to be a draft.

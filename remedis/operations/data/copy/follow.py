@@ -152,7 +152,7 @@ class _Follower:
 
     @property
     def _is_quiet(self) -> bool:
-        """Whether --until-quiet has passed since the last change on any source."""
+        """Whether no source has changed for the time of --until-quiet. It is False without that flag."""
         quiet_for = self._options.until_quiet
         return quiet_for is not None and time.monotonic() - self._sources.changed_at >= quiet_for
 
@@ -295,6 +295,7 @@ class _Follower:
 
         `changed` has the names of each key's changed elements, or None if any part of it may have changed.
         `removes` also deletes our copies of absent keys. Pass it only for keys from a stream or from `Departures`.
+        Yield the events of the writes.
         """
         for key in (yield from self._noting_writes(self._lane(db).carry_over(changed, removes=removes))):
             self._big_keys.setdefault((db, key), 0.0)
@@ -353,7 +354,7 @@ class _Follower:
             )
 
     def _names(self, db: int) -> Iterator[tuple[list[bytes], Progress]]:
-        """Yield the chosen key names a page at a time, from --key or from a scan of the source."""
+        """Yield the chosen key names of a database as (page of names, progress), from --key or a scan of the source."""
         if self._options.key:
             yield self._named(list(self._options.key)), Progress("copying")
             return
@@ -362,7 +363,7 @@ class _Follower:
             yield self._named(page.keys), Progress("copying", page.scanned, page.total)
 
     def _not_at_work(self, db: int, keys: list[bytes]) -> list[bytes]:
-        """Return the keys without the big key that is being copied. That one is queued to be copied again."""
+        """Return the keys without the big key that is being copied. If it is among them, queue it for another copy."""
         if not self._big_work or self._big_work[0][0] != db or (key := self._big_work[0][1]) not in keys:
             return keys
         self._changed[db, key] = None
@@ -517,9 +518,9 @@ class _Follower:
         yield from comparison.finish()
 
     def _lane(self, db: int, purpose: str = "") -> Lane:
-        """Return the Lane that copies one database, and make it at the first call.
+        """Return the Lane that copies the source's database `db`, and make it at the first call.
 
-        Each `purpose` gets a Lane with connections of its own.
+        Each `purpose`, which is only a label, gets a Lane with connections of its own.
         """
         if (db, purpose) not in self._lanes:
             source = self._sides.source(self._context, db, purpose)

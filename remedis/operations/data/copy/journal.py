@@ -57,7 +57,7 @@ class CopiedKeys(Claims):
         return expires_at, groups
 
     def expired(self, keys: Sequence[bytes], now_ms: int) -> set[bytes]:
-        """Return the keys whose TTL, as it was copied, has run out."""
+        """Return those of these keys whose TTL, as the journal has it, ends by the Unix time `now_ms`."""
         return {key for key, expires_at in self._select("expires_at", keys) if 0 < expires_at <= now_ms}
 
     def intend(

@@ -50,6 +50,7 @@ class Lane:
         Without `with_big_keys`, a big key is only patched in place.
         With `removes`, also delete our copies of the keys that the source no longer has.
         Each key that the target protects gets a critical finding.
+        `changed` has, by key, the names of its changed elements, or None if any part may have changed.
         """
         absent = set(changed)
         later = list[bytes]()

@@ -106,7 +106,10 @@ class Copy(TwoKeyspaces[Write | Follow]):
 
     @model_validator(mode="after")
     def _flags_agree(self) -> Self:
-        """Raise ValueError for a flag that lacks the one that it goes with, or that --follow does not take."""
+        """Raise ValueError for --archive without --replace, or --until-quiet without --follow.
+
+        Also raise it for --follow with --keys-from, --max-keys, or a filter that does not go by the key's name.
+        """
         if self.archive and not self.replace:
             raise ValueError("--archive saves what --replace overwrites; add --replace, or leave it out")
         if self.until_quiet and not self.follow:
@@ -279,9 +282,9 @@ class Copy(TwoKeyspaces[Write | Follow]):
                 yield from outside_the_plan((event for _, event in events), context)
 
     def _record_target(self, undo_by: UndoBy, context: PlanContext) -> None:
-        """Write the undo record for the target, once for a job.
+        """Add an undo record for the target keyspace to the run's history, once for a job.
 
-        The runner's own record is of the source, where there is nothing to undo.
+        `undo_by` names the archive. The runner's own record is of the source, where there is nothing to undo.
         """
         if TARGET_OF_COPY not in context.job.finished:
             target = self.target(context, context.db)
@@ -357,7 +360,10 @@ class _Planner(PagePlanner):
         return [key for key in keys if key in ours and key in theirs]
 
     def _claims(self, keys: list[bytes]) -> Claims:
-        """Return the digests of what --follow has written to these keys earlier. Without --follow there are none."""
+        """Return, from the journal, the digests of what earlier --follow runs wrote to these keys.
+
+        A target key that still has such contents may be overwritten. Without --follow there are none.
+        """
         if not self._options.follow:
             return Claims()
         with open_journal(self._context, self._target) as journal:

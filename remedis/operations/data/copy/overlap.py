@@ -32,7 +32,7 @@ class _Offers:
             self._database.executemany("REPLACE INTO offer VALUES (?, ?, ?)", ((db, key, source) for key in keys))
 
     def of_several(self, db: int, keys: Sequence[bytes]) -> set[bytes]:
-        """Return the keys that more than one source has offered."""
+        """Return those of these keys that more than one source has offered for the target's database `db`."""
         query = "SELECT count(*) FROM offer WHERE db = ? AND key = ?"
         with self._lock:
             return {key for key in keys if self._database.execute(query, (db, key)).fetchone()[0] > 1}

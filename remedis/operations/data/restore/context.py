@@ -63,7 +63,7 @@ class RestoreContext:
                 self.budget.require_gentle(entry.key, max(map(size_of, self.reader.batch(part).items), default=0))
 
     def group_batches(self, key: bytes, writes: Iterable[Command]) -> Iterator[Sequence[Command]]:
-        """Yield the commands that rebuild a stream's consumer groups, in batches.
+        """Yield `writes`, the commands that rebuild the consumer groups of the stream `key`, in batches.
 
         Raise Failure before a batch that would not fit below maxmemory.
         """

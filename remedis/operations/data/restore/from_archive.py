@@ -152,7 +152,10 @@ class ArchivePlan:
         yield from self._plan_entries(restore, order, entries, context)
 
     def _set_apart(self, page: KeyPage, indexes: Sequence[int], context: PlanContext) -> set[int]:
-        """Return the indexes of the keys that have expired, are protected, or are not in the approved plan."""
+        """Return those of the page's `indexes` whose keys have expired, are protected, or are not in an approved plan.
+
+        With --ignore-ttl, no key counts as expired.
+        """
         apart: set[int] = set()
         if any(page.expiries) and not self._options.ignore_ttl:
             now = context.keyspace.primaries[0].now_ms()
@@ -530,7 +533,7 @@ def _fits_a_page(restore: RestoreContext, entry: ArchivedKey) -> bool:
 
 
 def _by_approval(entries: list[ArchivedKey], context: PlanContext) -> tuple[list[ArchivedKey], list[ArchivedKey]]:
-    """Return the entries that this run may restore, and those that its approved plan lacks."""
+    """Return (the entries that the approved plan lists, the others). Without a plan, all are in the first list."""
     if not context.approved:
         return entries, []
     listed = context.approved.listed((entry.key for entry in entries), context.database)
@@ -538,7 +541,10 @@ def _by_approval(entries: list[ArchivedKey], context: PlanContext) -> tuple[list
 
 
 def _plan_groups(restore: RestoreContext, entries: list[ArchivedKey], context: PlanContext) -> _Steps:
-    """Yield the steps that put back the consumer groups of these streams."""
+    """Yield the steps that put back the consumer groups of these streams, and warnings for those that cannot be.
+
+    A check that may not read keys only reports each stream as unread.
+    """
     for entry in entries:
         if not context.may_read_keys:
             yield from unread([entry.key], context)
@@ -560,7 +566,7 @@ def _is_deleted_since(restore: RestoreContext, entry: ArchivedKey) -> bool:
 
 
 def _leave_changed(entry: ArchivedKey) -> Iterator[Event]:
-    """Yield the warning and the count for a key that was put back before, and has changed since."""
+    """Yield a warning and a count of one spared key, for a key that was restored once and has changed after that."""
     message = "not restored again: it was put back before, and has changed since; `restore --merge` adds what it lacks"
     return _leave(Finding("changed-since", "warning", show(entry.key), message))
 

@@ -61,7 +61,10 @@ def _refuse_unreadable_backups(in_the_way: list[Unreadable]) -> None:
 
 
 def candidates(folder: Path) -> list[Manifest]:
-    """Return the manifest of each keyspace's newest backup in a folder. The folder may be one backup itself."""
+    """Return the manifest of each keyspace's newest backup in a folder. The folder may be one backup itself.
+
+    Raise UsageError if it has none, or an unreadable one may be the newest.
+    """
     newest: list[Manifest] = []
     for manifest in _backups(folder)[0]:
         if not any(later.keyspace.continues(manifest.keyspace) for later in newest):
@@ -75,7 +78,7 @@ def dumps_of(run: Run, backup: Path) -> list[DumpSource]:
 
 
 def _verified_files(backup: Path) -> list[Path]:
-    """Return the paths of a backup's dumps, after checking them against its manifest."""
+    """Return the paths of a backup's dumps, after checking them against the checksums in its manifest."""
     return Manifest.read(backup).verified_files()
 
 
@@ -130,7 +133,10 @@ class DumpPlan:
         self._stranded = Counter[Path]()
 
     def events(self) -> Iterator[Step[Any] | Event]:
-        """Read the dumps, and yield the steps that restore the chosen keys, then the findings."""
+        """Read the dumps, and yield the steps that restore the chosen keys, then findings on those not restored.
+
+        It switches the keyspace to the database that each key goes into.
+        """
         context = self._context
         dumps = yield from self._dumps()
         self._require_place(dumps)

@@ -26,7 +26,10 @@ class GroupRestore:
     exists: bool
 
     def effects(self) -> list[Effect]:
-        """Return a Change that names the restored consumer group or its pending entries, and a Tally of one key."""
+        """Return a Change that names the restored consumer group, and a Tally of one key.
+
+        If the group exists already, the Change names only its pending entries.
+        """
         name = f"group {show(self.group['name'])}"
         return [
             Change(show(self.entry.key), None, f"pending entries of {name}" if self.exists else name),

@@ -75,7 +75,7 @@ class RestoreJournal:
         return self._mark(entry, self._archive)
 
     def finished_marks(self, archive: str, key: bytes, *, own: bool) -> list[tuple[RunPart | None, RestorePoint]]:
-        """Return a key's finished restores from an archive, oldest first, each as its --run and its restore point.
+        """Return a key's finished restores from an archive, oldest first, each as (its --run or None, restore point).
 
         `archive` is the archive's identity.
         Without `own`, restores with the same archive and the same --run (or none) as this one are left out.
@@ -117,7 +117,10 @@ class RestoreJournal:
         return journal
 
     def _mark(self, entry: ArchivedKey, archive: str) -> RestorePoint | None:
-        """Return the latest restore point of this key from this archive on this keyspace, or None."""
+        """Return the latest restore point of this key on this keyspace, or None.
+
+        `archive` is the journal's label: the archive's identity, followed by any --run and consumer group.
+        """
         rows = self._database.execute(
             "SELECT * FROM restored WHERE archive = ? AND db = ? AND key = ? ORDER BY rowid DESC",
             (archive, self._keyspace.db, entry.key),

@@ -176,7 +176,7 @@ class ArchivedList:
         return any(element in ends for element in self._outwards("tail"))
 
     def _counts(self, position: int) -> Iterator[tuple[Part, int]]:
-        """Yield each batch that the first `position` elements reach, with how many of them it holds."""
+        """Yield (batch, count) for each batch that holds some of the first `position` archived elements."""
         for part in self._parts:
             if position > 0:
                 yield part, min(position, part.elements)

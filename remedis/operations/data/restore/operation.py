@@ -86,7 +86,10 @@ class Restore(DatabaseOperation[RestoreStep]):
 
     @model_validator(mode="after")
     def _has_one_source(self) -> Self:
-        """Raise ValueError if nothing is named to restore from, or the flags do not go together."""
+        """Raise ValueError if none of --archive, --rdb and --backup is given, or the flags do not go together.
+
+        Examples are --replace with --merge, --key with --match, and a dump with a flag for archives, such as --run.
+        """
         if not (self.archive or self._reads_dumps):
             raise ValueError("name what to restore from: --archive FILE, --rdb FILE or --backup DIR")
         if "key" in self.model_fields_set and not self.key:
@@ -119,7 +122,7 @@ class Restore(DatabaseOperation[RestoreStep]):
 
     @property
     def only(self) -> RunPart | None:
-        """The run that --run chooses from the archive, if it is given."""
+        """The part of the archive that --run chooses: a run, or some of its sections. It is None without --run."""
         return RunPart.parse(self.run) if self.run else None
 
     @property
@@ -141,7 +144,7 @@ class Restore(DatabaseOperation[RestoreStep]):
         return bool(self.rdb or self.backup)
 
     def name_filter(self) -> Callable[[bytes], object] | None:
-        """Return a function that tells whether a key is chosen, or None if all are."""
+        """Return a function that tells whether --key, --match and --exclude choose a key, or None if none is given."""
         chooses = set(self.key).__contains__ if self.key else self.match and compile_glob(self.match).fullmatch
         if not self.exclude:
             return chooses or None

@@ -43,6 +43,7 @@ class RemovalOrder:
 
         The other archives in the history count too.
         The entry's batches up to number `floor` are ignored, since an earlier restore has put them back.
+        Each Removal has the archive's reader, the run's section in it, and the batches.
         """
         reader = self._restore.reader
         newest = entry.parts[0]
@@ -63,7 +64,7 @@ class RemovalOrder:
         return sorted(same_type, key=lambda removal: -removal.section.started)
 
     def first_not_back(self, entry: ArchivedKey, floor: int, length: int) -> Removal | None:
-        """Return the newest of the later removals from this list that has not been put back, or None if all have.
+        """Return the newest removal from this list, by a run after the entry's, that is not put back. Otherwise None.
 
         It has to be restored before this entry, or the elements would be out of order.
         The entry's batches up to number `floor` are back already. `length` is the list's length on the server.
@@ -137,9 +138,9 @@ class RemovalOrder:
         return ArchivedList(reader, self._restore.presence, entry.key, parts_that_left(reader, parts), length)
 
     def _other_archives(self, since: float) -> list[tuple[ArchiveReader, list[str]]]:
-        """Return the history's other archives since the Unix time `since`, each with its sources for this keyspace.
+        """Return the history's other archives since the Unix time `since`, as (reader, its names for this keyspace).
 
-        Return none if the archive that is being restored is not from this keyspace.
+        The list is empty if the archive that is being restored is not from this keyspace.
         """
         if since not in self._others:
             is_home = identified_sources(self._restore.reader.sources, self._identity, self._context)

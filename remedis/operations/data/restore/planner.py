@@ -257,6 +257,6 @@ def _has_other_positions(keyspace: ReadOnlyKeyspace, key: bytes, stream: dict[st
 
 
 def _name(item: Any) -> bytes:
-    """Return an element's name: a hash's field, or a member."""
+    """Return the name of an archived element: a hash's field, a member, or a stream entry's id."""
     name: bytes = item[0] if isinstance(item, list) else item
     return name

@@ -156,7 +156,10 @@ class Restorer:
         return len(absent)
 
     def _finish_stream(self, work: KeyRestore) -> Iterator[Event]:
-        """Put back a stream's last id and its groups, and warn of what this server cannot take."""
+        """Put back a stream's last id and its consumer groups, and warn of state that this server cannot take.
+
+        If the stream was there before, and no restore of it was cut off, only its missing groups are made.
+        """
         keyspace = self.keyspace
         key = work.entry.key
         if not (stream := self.reader.batch(work.entry.parts[0]).stream):

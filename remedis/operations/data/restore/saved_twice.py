@@ -42,8 +42,8 @@ def saved_once(reader: ArchiveReader, parts: Sequence[Part]) -> SavedOnce:
 def _gone_back_to(reader: ArchiveReader, earlier: Sequence[Part], part: Part) -> int | None:
     """Return the index in `earlier` of the batch that `part` seems to archive again, or None if none clearly fits.
 
-    That batch starts with the same element. If that value occurs more than once in `earlier`,
-    the batch must also be of the same run and have the same list length.
+    `earlier` has the list's older batches, the oldest first. The one that fits starts with the same element. If that
+    value occurs more than once in them, the batch must also be of the same run and have the same list length.
     """
     batch = reader.batch(part)
     outermost = _inwards(batch)[:1]

@@ -36,7 +36,7 @@ class SplitApproval:
             raise _outdated(f"{show(key)} had {count(planned, 'field')} in the approved plan, and has {length:,} now")
 
     def require_targets(self, gone: int, total: int) -> None:
-        """Raise Failure if many more targets are missing than when the approved plan was made.
+        """Raise Failure if many more targets are missing now than when the approved plan, if any, was made.
 
         `gone` is the number of missing targets, and `total` the number of fields in the source.
         A --check run saves `gone` in the plan that it makes.

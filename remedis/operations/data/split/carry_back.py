@@ -151,7 +151,7 @@ class CarryBack:
         }
 
     def _differing(self) -> Iterator[list[FieldState]]:
-        """Yield, in batches, the fields that differ from their targets.
+        """Yield, in batches, the states of the fields that differ from their targets.
 
         The journal's fields come first. Then come those that only a target shows, and those that only the source has.
         """
@@ -163,9 +163,10 @@ class CarryBack:
                 yield [s for s in compared if isinstance(s, FieldState) and s.held_fingerprint != s.wanted.written]
 
     def _fields_of_dual_writes(self) -> Iterator[list[bytes]]:
-        """Yield the source's fields that have no journal row and no target, if the targets are the truth.
+        """Yield, in pages, the names of the source's fields that have no journal row and no target.
 
-        They count as written to both sides since the hand-over, and then deleted from the targets.
+        They count as written to both sides since the hand-over, and then deleted from the targets. Yield nothing unless
+        the targets are the truth.
         """
         if self._from_targets:
             for page in self._source.pages():
@@ -203,7 +204,10 @@ class CarryBack:
         return object_of(state.held, own | {name: bare for name, bare in self._types().items() if name not in own})
 
     def _types(self) -> dict[bytes, bool]:
-        """Return, by JSON member name, whether the source writes its value without quotes. A sample is read once."""
+        """Return, by JSON member name, whether the source writes its value without quotes.
+
+        The first call reads about 200 of the source's fields to find out, and later calls reuse the result.
+        """
         if self._usual_types is None:
             self._usual_types = {}
             for _, fields in self._source.read(self._journal.sample(_TYPE_SAMPLES)):
@@ -236,7 +240,7 @@ def not_compared(split: SplitRun, severity: Severity) -> Iterator[Finding]:
 
 
 def _shown(content: Content | None) -> str:
-    """Return the start of a value for a message, or 'nothing'."""
+    """Return the first 200 bytes of a field's or a target's value as text for a message, or 'nothing' for None."""
     if content is None:
         return "nothing"
     if content is UNRECOGNISED:

@@ -172,7 +172,10 @@ def _save_last_copies(split: SplitRun, verification: Verification, context: Appl
 
 
 def _last_copies(split: SplitRun, verification: Verification) -> Iterator[Fields]:
-    """Yield, a page at a time, the source's fields that have no target or would outlive it."""
+    """Yield, a page at a time, the source's fields that have no target or would outlive it.
+
+    Of those without a target, only the first 1,000 come, since `verification` keeps no more names.
+    """
     for _, fields in verification.source.read(verification.without_target):
         yield fields
     if verification.expire_early:  # they may be all the fields, so their names were not kept

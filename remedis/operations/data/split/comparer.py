@@ -61,7 +61,7 @@ class FieldState:
 
     @property
     def is_gone(self) -> bool:
-        """Whether the target was copied, and has been deleted or evicted since."""
+        """Whether the field exists, but its target has been deleted or evicted since it was copied."""
         return self.verdict in (Verdict.THEIRS, Verdict.AGREED) and self.action == "created"
 
 

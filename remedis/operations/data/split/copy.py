@@ -89,6 +89,7 @@ class SplitStep(Action):
 
         A pass does not read the targets of unchanged fields, so it would not notice that they are gone.
         Without --prefer source, a sample is looked at first, and all targets only if many of the sample are gone.
+        It yields progress while it reads the targets.
         """
         if not self._split.journal.last_id:
             return 0

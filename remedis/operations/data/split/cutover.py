@@ -149,7 +149,7 @@ class CutOver(SplitStep):
         return reply == 1
 
     def _warn_of_expiry(self, source: Source) -> Iterator[Finding]:
-        """Yield a warning if the source has a TTL, which the targets share."""
+        """Yield a warning that says when the targets expire, if the source has a TTL. They have got that TTL too."""
         if source.expires_at:
             left = max(0, source.expires_at - self._split.keyspace.primaries[0].now_ms()) // 1000
             message = f"the targets have its TTL, and expire in {format_duration(left)} unless new code renews them"

@@ -45,7 +45,7 @@ class _Following:
 
     @property
     def lag(self) -> float:
-        """The seconds for which the targets have been behind the source."""
+        """The seconds for which the targets have been behind the source, or 0 if they are in sync."""
         return 0.0 if self.behind_since is None else time.monotonic() - self.behind_since
 
     def fall_behind(self, since: float) -> None:
@@ -246,7 +246,10 @@ class Follow(SplitStep):
                     yield Pause(min(_SCAN_POLL, max(POLL, (time.monotonic() - finished) / 4)), waiting)
 
     def _has_replica(self, context: ApplyContext) -> bool:
-        """Return whether a replica's stream can be opened now. Raise PlanAgain if the topology has changed."""
+        """Return whether a replica's stream can be opened now, by opening one and closing it again.
+
+        It first refreshes the topology, and raises PlanAgain if that has changed.
+        """
         self._look_again(context)
         try:
             self._attach(context)[0].close()
@@ -264,6 +267,9 @@ class Follow(SplitStep):
 
 
 def _has_moved(keyspace: ReadOnlyKeyspace, key: bytes, primary: ReadOnlyServer) -> bool:
-    """Return whether `key` is now served by another server than `primary`, as after its slot has moved."""
+    """Return whether `key` is now served by another server than `primary`, as after its slot has moved.
+
+    It sends EXISTS first, so that a redirect updates the keyspace's map of slots.
+    """
     keyspace.call("EXISTS", key)  # which follows the key if its slot has moved
     return keyspace.primary_of(key) != primary

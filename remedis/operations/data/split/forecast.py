@@ -92,13 +92,13 @@ class Forecast:
             yield Table("memory", {"server": "text", "needed": "bytes", "room": "bytes"}, rows)
 
     def require_room(self) -> None:
-        """Raise Failure unless each server has room for its new targets."""
+        """Raise Failure unless each server has room below its maxmemory for the new targets that `run` has counted."""
         for server, needed in self._needs.items():
             Memory.of(server).require(needed, server.endpoint.address)
 
     @property
     def _many_gone(self) -> bool:
-        """Whether so many targets are gone that expiry or eviction is the likely cause."""
+        """Whether `run` has found so many targets gone that expiry or eviction is the likely cause."""
         return many_are_gone(self._gone, len(self._comparer.journal))
 
     def _count(self, state: FieldState, keys: sqlite3.Connection) -> None:

@@ -164,6 +164,7 @@ def _compare(split: SplitRun, found: _Comparison | None = None) -> Generator[Eve
 
     Without --prefer target, also look for targets whose field is in neither the source nor the journal.
     Differences are read again, so that only lasting ones count.
+    The result has the count of equal fields, the differences, and whether a dual write or a TTL was seen.
     """
     found = found or _Comparison()
     comparer = split.comparer
@@ -192,7 +193,7 @@ def _compare(split: SplitRun, found: _Comparison | None = None) -> Generator[Eve
 
 
 def _report(found: _Comparison, outcome: str) -> Iterator[Event]:
-    """Yield the first differences as critical findings, then the counts, and a summary that ends with `outcome`."""
+    """Yield up to 1,000 differences as critical findings, then the counts, and a summary that ends with `outcome`."""
     for finding in islice(found.suspects.values(), _MOST_LISTED):
         yield replace(finding, severity="critical")
     yield _tally(found)

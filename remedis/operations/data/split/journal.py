@@ -121,7 +121,7 @@ class SplitJournal:
 
     @property
     def last_id(self) -> int:
-        """The id of the newest row, or 0."""
+        """The id of the newest row in the table of fields, or 0. Rows that `merge` has not moved yet do not count."""
         return int(self._database.execute("SELECT coalesce(max(id), 0) FROM fields").fetchone()[0])
 
     def sources(self, fields: Sequence[bytes]) -> Iterator[tuple[bytes, int, int | None, int | None, int]]:
@@ -132,7 +132,7 @@ class SplitJournal:
         return self._where_in("SELECT field, id, source, expires_at, status FROM fields WHERE field", fields)
 
     def rows(self, fields: Sequence[bytes]) -> dict[bytes, Row]:
-        """Return the rows of those of these fields that the journal has."""
+        """Return {name: Row} for those of these fields that the journal has."""
         query = "SELECT field, source, expires_at, written, previous, status FROM fields WHERE field"
         return {name: Row(*row) for name, *row in self._where_in(query, fields)}
 
@@ -220,7 +220,7 @@ class SplitJournal:
             self._database.executemany("INSERT OR IGNORE INTO earlier VALUES (?)", zip(keys))
 
     def remove_earlier(self, keys: Iterable[bytes]) -> None:
-        """Take these keys off the list of those that were there before the split."""
+        """Take these keys off the list of those that were there before the split, without committing."""
         self._database.executemany("DELETE FROM earlier WHERE key = ?", zip(keys))
 
     def _where_in(self, query: str, values: Sequence[object]) -> Iterator[Any]:
@@ -246,7 +246,10 @@ class SeenRows:
             self._bits[row_id >> 3] |= 1 << (row_id & 7)
 
     def unseen(self) -> Iterator[list[bytes]]:
-        """Yield, in batches, the names of the fields that are not marked. Rows added since the start are left out."""
+        """Yield, in batches, the names of the journal's fields that `mark` was not called for, which is all at first.
+
+        Rows that were added after this object was made are left out.
+        """
         for start in range(0, len(self._bits), 512):
             gaps = ((at, byte) for at, byte in enumerate(self._bits[start : start + 512], start) if byte != 0xFF)
             ids = [at * 8 + bit for at, byte in gaps for bit in range(8) if not byte >> bit & 1]

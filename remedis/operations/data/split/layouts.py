@@ -54,7 +54,10 @@ class Layout:
         return self.head + b"*" + self.tail
 
     def place(self, field: bytes) -> Place:
-        """Return a field's target. Raise LayoutMismatch if it has none, or that is the source or a protected key."""
+        """Return a field's target: its key, and its name within that key (None if it has the whole key).
+
+        Raise LayoutMismatch if it has none, or that key is the source or is protected.
+        """
         inner = None
         if self.kind == "prefix":
             field, found, inner = field.partition(self.separator)
@@ -106,7 +109,10 @@ class Layout:
 
 
 def fingerprint(content: Content) -> int:
-    """Return a 64-bit digest of a value. Journals hold these, so the method must never change."""
+    """Return a 64-bit digest of a value, or of a hash's fields in any order.
+
+    Journals hold these, so the method must never change.
+    """
     value = spelling(content) if isinstance(content, dict) else content
     return int.from_bytes(blake2b(value, digest_size=8).digest(), signed=True)
 

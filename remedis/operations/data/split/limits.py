@@ -12,14 +12,17 @@ _FEW = 10
 
 
 def is_mass_deletion(deleted: int, total: int) -> bool:
-    """Return whether `deleted` is too big a share of `total` fields to be the application's normal deletions."""
+    """Return whether `deleted` is too big a share of `total` fields to be the application's normal deletions.
+
+    That is over half and over 10, or over a tenth and over 5,000, or all of two or more.
+    """
     return deleted > max(_FEW, total // 2) or deleted > max(5000, total // 10) or deleted >= total > 1
 
 
 def many_are_gone(gone: int, total: int) -> bool:
     """Return whether more of `total` targets are gone than the application is likely to have deleted.
 
-    The source is their last copy, so the limit is low.
+    That is over 1,000, or over half, or over a tenth and over 10. The source is their last copy, so the limit is low.
     """
     return gone > min(1000, max(_FEW, total // 10), total // 2)
 
@@ -64,6 +67,7 @@ class DeletionLimit:
         """Return whether this many targets may be deleted, now that the source has `length` fields.
 
         All that the source has lost since it was longest counts too, so the deletions of several passes add up.
+        --prefer source allows a mass deletion for one pass, judged from the length that this run found.
         """
         most = self._journal.about.most_fields
         if not deletions:

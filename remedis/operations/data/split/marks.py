@@ -41,7 +41,10 @@ class Follower(NamedTuple):
 
     @property
     def is_alive(self) -> bool:
-        """Whether its last sign of life is recent enough, and if it is on this machine, its process exists."""
+        """Whether this `follow` seems to be running, by the age of its heartbeat.
+
+        On this machine its process must exist, and the limit is 10 minutes. On another, the limit is 15 seconds.
+        """
         if self.machine != socket.gethostname():
             return time.time() - self.at < _PRESUMED_DEAD
         try:
@@ -72,7 +75,7 @@ class Marks:
 
     @property
     def follower(self) -> Follower | None:
-        """The last heartbeat of `follow`, if that still runs."""
+        """The last heartbeat of `follow`, or None if no `follow` is running."""
         last = self.get("follower")
         return Follower(*last) if last and Follower(*last).is_alive else None
 

@@ -59,9 +59,10 @@ class SplitRun:
         return source
 
     def verify(self, *, departed: bool = True) -> Generator[Progress, None, Verification]:
-        """Compare the source with its targets, and return the Verification.
+        """Compare the source with its targets, yield progress, and return the Verification with the differences.
 
-        With `departed`, also look at the targets of fields that have left the source.
+        With `departed`, also look at the targets of fields that have left the source. Raise Failure if the source is
+        gone while the journal still has fields.
         """
         verification = Verification(self.comparer, self.open_source(), accept_gone=self.prefer == "target")
         yield from verification.run(departed=departed)

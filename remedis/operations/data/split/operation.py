@@ -294,7 +294,7 @@ class Split(DatabaseOperation[Action]):
 
     @cached_property
     def _given(self) -> dict[str, object]:
-        """The flags that define the split and were given in this run, as the journal stores them."""
+        """A dict of those of --into, --separator, --layout, --buckets and --deploy that this run was given."""
         names = {"into": self.into and show(self.into), "separator": self.separator and show(self.separator)}
         return {
             name: value
@@ -394,7 +394,7 @@ class Split(DatabaseOperation[Action]):
         return []
 
     def _already_closed(self, context: PlanContext) -> Iterator[Event]:
-        """Yield that the split is finished, and a warning if its retired source exists again."""
+        """Yield the summary that the split is finished, after a warning if its retired source exists again."""
         if context.keyspace.call("EXISTS", retired := retired_name(self.key)):
             message = "it is back, as after a restart from an older dump; check the targets before you delete it"
             yield Finding("source-returned", "warning", show(retired), message)

@@ -146,6 +146,7 @@ class Reconciler:
 
         Fields that were not written are added to `raced`, for another look.
         Yield the changes and `progress`. Raise Failure if memory is short, or a value would stall a server.
+        A batch is skipped while `may_write` returns False.
         """
         self._require_room([(state.cell, size_of(state.cell.content), size_of(state.held)) for state in states])
         max_bytes = self.comparer.targets.batch_bytes(state.cell.place.key for state in states)
@@ -373,10 +374,11 @@ class Reconciler:
                 raise PlanAgain("a target was written while its TTL was being extended")
 
     def _ahead(self, source: Source, seen: SeenRows, *, in_bulk: bool) -> Iterator[_ScannedPage]:
-        """Scan the source, and yield each page's new and changed fields. Mark the journal's rows in `seen`.
+        """Scan the source, and yield a _ScannedPage for each page. Mark the journal's rows in `seen`.
 
-        With `in_bulk`, new fields are prepared for a bulk copy, and are not compared one by one.
-        The scan stays a page ahead, so that the next page is prepared while this one is written.
+        Each has the number of fields scanned, the names of those to compare with their targets, and with `in_bulk` the
+        new fields, prepared for a bulk copy. Without it, new fields are among those to compare. The scan stays a page
+        ahead, so that the next page is prepared while this one is written.
         """
         session = self._keyspace.session
         waiting = None
@@ -453,7 +455,10 @@ class Reconciler:
         return [place for place, is_made in enumerate(self._writer.create(new.cells(indexes))) if not is_made]
 
     def _occupied(self, new: NewFields) -> set[bytes]:
-        """Return the keys in which a new field's target exists already, and the shared keys that are not ours."""
+        """Return the keys in which a new field's target exists already, and the shared keys that are someone else's.
+
+        It asks the server. The fields of these keys cannot be created in bulk.
+        """
         targets = self.comparer.targets
         if not self._layout.shares_keys:
             return targets.existing(new.page.keys)

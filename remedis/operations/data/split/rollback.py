@@ -141,7 +141,10 @@ class RollBack(SplitStep):
             )
 
     def _changed_ttls(self) -> Iterator[Finding | Progress]:
-        """Yield progress, and one warning if the application has changed targets' TTLs, which the source lacks."""
+        """Yield progress, and one warning if any targets have other TTLs than remedis gave them.
+
+        A rollback does not carry those TTLs into the source.
+        """
         changed = 0
         example = b""
         for names in SeenRows(self._journal).unseen():
@@ -158,7 +161,11 @@ class RollBack(SplitStep):
             yield Finding("ttl-not-carried", "warning", show(self._key), message)
 
     def _written_since(self) -> Iterator[Finding | Progress]:
-        """Yield a warning for each target that someone other than remedis has written, created or deleted."""
+        """Yield a warning for each target that someone else has written or deleted since remedis last wrote it.
+
+        Then scan the keys that match --into, and warn of each that holds data which the journal does not know, however
+        old it is. Yield progress too.
+        """
         done = 0
         total = len(self._journal)
         for names in SeenRows(self._journal).unseen():
@@ -176,7 +183,7 @@ class RollBack(SplitStep):
             yield scanning(page)
 
     def _not_only_ours(self, keys: list[bytes]) -> list[bytes]:
-        """Return the keys that we did not make, or that hold fields which the journal does not know."""
+        """Return those of these target keys that remedis did not make, or that hold fields unknown to the journal."""
         if self._layout.shares_keys:
             owned = self._journal.owned(keys)
             return [key for key in keys if key not in owned or self._has_other_fields(key)]
@@ -184,7 +191,10 @@ class RollBack(SplitStep):
         return [key for key in keys if self._variable_part(key) not in known]
 
     def _has_other_fields(self, key: bytes) -> bool:
-        """Return whether a shared key has another type, or a field that the journal does not know."""
+        """Scan a shared target key, and return whether it has a field that the journal does not know.
+
+        A key of another type than the source gives True.
+        """
         if self._keyspace.call("TYPE", key) != self._layout.type.encode():
             return True
         prefix = self._variable_part(key) + self._layout.separator if self._layout.kind == "prefix" else b""

@@ -111,7 +111,10 @@ class SourceWatch:
         self._transaction.watch([key])
 
     def changed(self) -> bool:
-        """Return whether the source has changed since the last call."""
+        """Return whether the source has changed since the last call, or at the first call since the watch began.
+
+        It finds out by an empty transaction, and then watches the key again.
+        """
         return self._transaction.commit([], watch_again=[self._key]) is None
 
     def rename_unless_changed(self, new_name: bytes) -> int | None:

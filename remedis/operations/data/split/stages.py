@@ -40,7 +40,7 @@ class Stages:
 
     @property
     def retired(self) -> bool:
-        """Whether the source has been renamed aside."""
+        """Whether a cutover has renamed the source, and the server still has the key under that retired name."""
         stage = self._journal.about.stage
         return stage in ("cutting", "cut", "cleaning", "rolling-back") and self._exists(self._retired)
 
@@ -89,6 +89,7 @@ class Stages:
         """Return whether the key with the retired name is our source, judged by its type and its length.
 
         Someone else may have taken that name first.
+        If keys may not be read, the type alone decides.
         """
         if self._keyspace.call("TYPE", self._retired) != self._type:
             return False

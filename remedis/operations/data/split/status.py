@@ -30,7 +30,10 @@ class NextStep(NamedTuple):
 
 
 def report_status(split: SplitRun, context: PlanContext) -> Iterator[Event]:
-    """Watch the source's traffic briefly with MONITOR, and yield the split's status and its next step."""
+    """Watch the source's traffic briefly with MONITOR, and yield the split's status and its next step.
+
+    The status has the stage, the number of copied fields, the lag of `follow`, and the source's reads and writes.
+    """
     about, marks = split.journal.about, split.journal.marks
     usage = yield from look_at_usage(context, split.key)
     stage = _stage(split)

@@ -96,7 +96,10 @@ def _matching_keys(split: SplitRun) -> Iterator[list[bytes]]:
 
 
 def _places(split: SplitRun, keys: list[bytes]) -> Iterator[list[Place]]:
-    """Yield the targets in those keys that have the layout's type: the keys themselves, or a shared key's fields."""
+    """Yield in batches the targets in these keys: the keys themselves, or a shared key's fields.
+
+    Keys of another type than the layout's are left out.
+    """
     layout = split.layout
     wanted = "string" if layout.kind == "string" else layout.type
     found = describe(split.keyspace, split.keyspace.session.batches(start=128, limit=512), keys, lengths=False)

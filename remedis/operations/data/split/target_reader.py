@@ -49,7 +49,7 @@ class TargetReader:
         return [reply != 0 for reply in replies]
 
     def expiries(self, keys: Sequence[bytes]) -> list[int | None]:
-        """Return when each key expires, in milliseconds since 1970, or None."""
+        """Return when each key expires, in milliseconds since 1970, or None if it has no TTL or does not exist."""
         return [at for batch in self._lookups.split(keys) for at in self._keyspace.expiries(batch)]
 
     def expiries_at(self, places: Sequence[Place]) -> list[int | None]:

@@ -58,7 +58,7 @@ class Verification:
 
     @property
     def many_gone(self) -> bool:
-        """Whether so many targets are gone that it is a fault, and the operator has not accepted that."""
+        """Whether more targets are gone than the application is likely to have deleted, unless `accept_gone`."""
         total = max(self.source.length, len(self._comparer.journal))
         return not self._accept_gone and many_are_gone(self.counts["deleted_targets"], total)
 
@@ -116,7 +116,7 @@ class Verification:
             self.counts["changed_targets"] += 1
 
     def _differs(self, finding: Finding) -> None:
-        """Count a difference, and keep its finding if it is among the first."""
+        """Count a difference, and keep its finding if it is among the first 1,000."""
         self.counts["differences"] += 1
         if len(self._differences) < _MOST_KEPT:
             self._differences.append(finding)

@@ -49,7 +49,11 @@ def is_always_gentle(words: Sequence[str]) -> bool:
 
 
 def is_gentle_on(words: Sequence[str], key: MeasuredKey) -> bool:
-    """Return whether the command is safe from stalling the server, given this key's type, size and length."""
+    """Return whether the command is safe from stalling the server, given this key's type, size and length.
+
+    Nearly any command is safe on a key below 1 MB and 10,000 elements. On a bigger one it must ask for at most 1,000
+    elements and about 8 MB, or be an UNLINK that frees the key gently.
+    """
     if words[0] in ("LCS", "STRALGO"):
         return key.size < _BIG_TO_COMPARE
     if key.size < _BIG_SIZE and (key.length or 0) < MANY:
@@ -76,7 +80,10 @@ def are_gentle_together(words: Sequence[str], keys: Sequence[MeasuredKey]) -> bo
 
 
 def most_bytes_read(words: Sequence[str], keys: Sequence[MeasuredKey]) -> int:
-    """Return about how many bytes the reply to a read of these keys may have."""
+    """Return about how many bytes the reply to a read of these keys may have.
+
+    It is 0 for a command that is not known to return a whole key, a range or a number of elements.
+    """
     asked = _elements_asked_for(words)
     if asked is None:
         return sum(key.size for key in keys) if words[0] in _READS_WHOLE else 0

@@ -276,7 +276,10 @@ class Redis(DatabaseOperation[Sequence[ReadOnlyServer]]):
 
 
 def _measure(context: PlanContext, key: bytes) -> big_keys.MeasuredKey | None:
-    """Return a key's type, size and length, or None if it does not exist."""
+    """Return a key's type, size in bytes and number of elements, or None if it does not exist.
+
+    The number is None for a string or a module's type, and if keys may not be read.
+    """
     kind = context.keyspace.call("TYPE", key).decode(errors="replace")
     if kind == "none":
         return None

@@ -122,7 +122,10 @@ def needs_no_key(words: Sequence[str]) -> bool:
 
 
 def most_keys_on_server(words: Sequence[str]) -> int | None:
-    """Return how many keys a server may hold for the command to be harmless. None where that does not matter."""
+    """Return how many keys a server may hold for the command to be harmless. None where that does not matter.
+
+    Only CLUSTER has limits: 0 to give up slots or become a replica, and 10,000 for a GETKEYSINSLOT that asks for more.
+    """
     if words[0] != "CLUSTER" or not words[1:]:
         return None
     if words[1] == "GETKEYSINSLOT" and (number_at(words, 3) or 0) > MANY:

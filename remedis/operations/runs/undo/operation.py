@@ -38,7 +38,10 @@ class Undo(Composite):
     allow_stall: bool = Field(False, description="Also restore strings and elements that are too big to go gently.")
 
     def fleet(self, run: Run) -> Mapping[str, Any]:
-        """Return the options that select the past run's hosts, changed to include the targets of a copy."""
+        """Return the options that select the past run's hosts, changed to include the targets of a copy.
+
+        For a copy, that adds the targets' URLs, or drops --limit.
+        """
         past = run.history.find(self.run)
         targets = [record.selected[0] for record in past.undo_records if record.task == TARGET_OF_COPY]
         if not targets:
@@ -104,7 +107,7 @@ def _changed(past: PastRun) -> list[UndoRecord]:
 
 
 def _sections(path: Path, past: PastRun) -> list[Section]:
-    """Return a run's sections of an archive, or raise Failure with the reason why it has none."""
+    """Return the past run's sections of the archive at `path`. Raise Failure if the file is gone or has none."""
     if not path.exists():
         cure = command_line("restore", archive="FILE", run=past.id)
         raise Failure(f"its archive {path} is gone. If it was moved: {cure}")

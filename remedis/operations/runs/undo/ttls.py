@@ -80,8 +80,9 @@ class UndoTtls(Operation[GivenTtls]):
     ) -> Iterator[Step[GivenTtls] | Event]:
         """Yield the step for the keys that still have the run's TTL, and findings for those that cannot be undone.
 
-        `drift_ms` is how far an expiry may have shifted by itself, as after MIGRATE.
-        A key with another TTL goes into `superseded` as (database, key), since a later record of the run may match it.
+        `given` is the run's record of the expiries that it set. `drift_ms` is how far one may have shifted by itself,
+        as after MIGRATE. A key with another TTL goes into `superseded` as (database, key), since a later record of the
+        run may match it.
         """
         keyspace = context.keyspace
         left = Counter[str]()
