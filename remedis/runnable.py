@@ -40,7 +40,7 @@ class Runnable(ABC):
 
     @abstractmethod
     def _run(self, engine: Engine) -> None:
-        """Do the work with this engine."""
+        """Run the task or the playbook in `engine`, which collects the results in its report."""
 
     def perform(self, request: Request) -> Report:
         """Run the task or the playbook in a new engine, and return its report. With --save-plan, write the plan too.

@@ -210,9 +210,9 @@ class _Turn(OneTask):
         return {host.name: results for host, results in by_host.items()}
 
     def _as_answer(self, results: list[Result], report: Report) -> Answer:
-        """Return a host's results for Ansible, with the run's tables, warnings and diff, and without secrets.
+        """Return a host's results as a dict for Ansible, with the run's id, tables, warnings and diff, and no secrets.
 
-        An unfinished task counts as failed if it is one of those that must finish.
+        Unfinished work counts as failed for the tasks in _MUST_FINISH, such as backup and copy.
         """
         answer = Outcome(results).as_registered()
         if answer["unfinished"] and not answer["failed"] and self.name in _MUST_FINISH:

@@ -10,7 +10,10 @@ if TYPE_CHECKING:
 
 
 def by_purpose() -> dict[str, dict[str, str]]:
-    """Return {purpose: {task name: summary}}, where a purpose is what an operator is trying to do."""
+    """Return {purpose: {task name: summary}}, where a purpose is what an operator is trying to do.
+
+    Tools such as `play` are included. Tasks from plug-ins come last, under "Your own tasks".
+    """
     rest = summaries()
     grouped = {purpose: {name: rest.pop(name) for name in names} for purpose, names in registry.PURPOSES.items()}
     return grouped | {"Your own tasks": rest} if rest else grouped

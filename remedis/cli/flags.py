@@ -53,7 +53,7 @@ YES = Flag("yes", "", False, "This command asks nothing; it takes the flag so th
 
 
 def flags_of(model: type[Options]) -> list[Flag]:
-    """Return one flag for each field of a model, with its help and its default."""
+    """Return one Flag for each field of a model, with its placeholder, its choices, and help that names its default."""
     found = []
     for name, field in model.model_fields.items():
         parts = [*type_parts(field.annotation), *field.metadata]

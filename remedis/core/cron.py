@@ -37,7 +37,7 @@ def normal_form(expression: str) -> str:
 
 
 def next_runs(expression: str, start: datetime, number: int = 3) -> list[datetime]:
-    """Return the next times after `start` at which a cron expression fires."""
+    """Return the next `number` times after `start` at which a cron expression fires."""
     return list(islice(parse_cron(expression, start), number))
 
 

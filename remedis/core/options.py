@@ -44,7 +44,7 @@ class Options(BaseModel):
 
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> Self:
-        """Build from those entries of `given` that are this model's fields."""
+        """Return validated options from the entries of `given` that are this model's fields. Ignore the others."""
         return cls(**{name: value for name, value in given.items() if name in cls.model_fields})
 
     def as_given(self) -> dict[str, Any]:
@@ -157,7 +157,7 @@ def as_pairs(given: object) -> dict[str, Any]:
 
 
 def _filled(value: object) -> str:
-    """Return a scalar's text, and raise ValueError if it is empty."""
+    """Return a string, a number or a path as text. Raise ValueError if it is empty, or is of another type."""
     if not (text := as_written(value)):
         raise ValueError("is empty")
     return text

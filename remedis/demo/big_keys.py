@@ -61,7 +61,10 @@ def replay(presenter: Presenter) -> None:
 
 
 def _split_instead(presenter: Presenter, shop: LocalServer) -> None:
-    """Load the profiles again, and take their hash through all phases of `remedis split`."""
+    """Load a tenth of the profiles again, and demonstrate each phase of `remedis split` on their hash.
+
+    In between, it writes one profile in both forms, as the application would.
+    """
     presenter.heading("The profiles are still needed after all: give each user a key")
     load_profiles(shop, profiles := int(PROFILE_COUNT * presenter.scale / 10))
     split = f"remedis split --key {PROFILES.decode()}"

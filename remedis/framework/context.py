@@ -153,7 +153,10 @@ class PlanContext:
 
     @property
     def servers(self) -> Sequence[ReadOnlyServer]:
-        """The servers that a lock or a plan is bound to: the primaries, the one server, or each member that answers."""
+        """The servers that a lock or a plan is bound to: the keyspace's primaries, or the job's one server.
+
+        In the scope ANY_GROUP, each use sends INFO to the members, and gives those that answer.
+        """
         if self.scope is not Scope.ANY_GROUP:
             return self.keyspace.primaries if self.scope.has_keyspace else [self.server]
         answering = []

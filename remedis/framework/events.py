@@ -93,7 +93,7 @@ class Step(Generic[Work]):
 
 
 def subjects(effects: Iterable[Effect]) -> list[bytes]:
-    """Return the keys, settings and files that these effects change."""
+    """Return the names of the keys, settings and files that these effects change, as bytes."""
     found: list[bytes] = []
     for effect in effects:
         if isinstance(effect, Changes):

@@ -102,7 +102,10 @@ class Fleet:
 
     @cached_property
     def usable(self) -> list[Host]:
-        """The hosts whose connection variables are valid. A mistake in a host that is not selected stops no run."""
+        """All the inventory's hosts, selected or not, whose connection variables are valid.
+
+        A mistake in a host that is not selected stops no run.
+        """
         hosts = []
         for name in self.names:
             with suppress(UsageError):

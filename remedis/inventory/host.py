@@ -75,7 +75,7 @@ class Host:
             raise UsageError(f"{self.variables.place(name)}: {name} of {self.name}: {error}") from None
 
     def text(self, *names: str) -> str | None:
-        """Return the first of these variables that is set, as text."""
+        """Return the rendered value of the first of these variables that is set, as text, or None if none is."""
         return next(filter(None, (self.get(name, as_written) for name in names)), None)
 
     def variable_warnings(self) -> Iterator[str]:
@@ -232,7 +232,7 @@ def _nearly(name: str) -> str | None:
 
 
 def localhost() -> Host:
-    """Return the host for work that needs no server."""
+    """Return a new Host named localhost, with no variables, for work that needs no server."""
     return Host(LOCALHOST, Variables({}, {"inventory_hostname": LOCALHOST, "group_names": []}))
 
 

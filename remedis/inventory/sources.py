@@ -220,7 +220,7 @@ class _IniReader:
 
 
 def _note_curly_quotes(assigned: Mapping[str, Definition], inventory: Inventory) -> None:
-    """Add a warning for each value that begins with a typographic quote."""
+    """Add a warning to the inventory for each assigned value that begins with a curly quote."""
     for name, (value, place) in assigned.items():
         if isinstance(value, str) and value.startswith(("\u2018", "\u201c", "\u201e")):
             inventory.warnings.append(f"{place}: the curly quotes are part of {name}; use straight ones")

@@ -66,7 +66,7 @@ def _without_passwords(value: Any) -> Any:
 
 
 def definitions(mapping: Map) -> dict[str, Definition]:
-    """Return each variable of a mapping with the place where it was written."""
+    """Return {name: Definition} for a mapping's variables: each unrendered value, with its file and line."""
     return {name: Definition(value, mapping.place(name)) for name, value in mapping.items()}
 
 

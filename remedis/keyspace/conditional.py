@@ -50,7 +50,10 @@ class ConditionalWrite:
 
 
 def still_expires(keyspace: Keyspace, key: bytes, at: int, slack_ms: int) -> tuple[Command, Between]:
-    """Return a guard that holds if the key still expires within `slack_ms` of `at`, in milliseconds since 1970."""
+    """Return a guard that holds if the key still expires within `slack_ms` of `at`, in milliseconds since 1970.
+
+    The guard is a (command, expected reply) pair for a ConditionalWrite. Without PEXPIRETIME, it goes by PTTL.
+    """
     if keyspace.offers("pexpiretime"):
         return ("PEXPIRETIME", key), Between(at - slack_ms, at + slack_ms)
     left = at - keyspace.primary_of(key).now_ms()
@@ -245,7 +248,10 @@ def _transaction_on(keyspace: Keyspace, key: bytes) -> Transaction:
 
 
 def _watch_and_compare(transaction: Transaction, changes: list[ConditionalWrite]) -> list[bool]:
-    """WATCH the keys, and return for each change whether all its guards hold."""
+    """WATCH the keys, send the guards' reads, and return for each change whether all its guards hold.
+
+    A change that compares big values must come alone. Its reads go one at a time, up to the first mismatch.
+    """
     keys = [change.key for change in changes]
     if changes[0].compares_big_values:
         transaction.watch(keys)

@@ -116,7 +116,7 @@ class KeyspaceIdentity:
         return cls(stored["primaries"], addresses, replication_ids, node_ids, sentinels, stored["seen_at"])
 
     def to_json(self) -> dict[str, Any]:
-        """Return the fields that are stored, as JSON values."""
+        """Return the identity as a dict of JSON values, without `running_since` and `own_replication_id`."""
         fields = {name: value for name, value in asdict(self).items() if name not in _NOT_STORED}
         return {name: sorted(value) if isinstance(value, frozenset) else value for name, value in fields.items()}
 
@@ -246,6 +246,7 @@ class KeyspaceIdentity:
         """Return whether a former member reports a separate cluster that has more of the recorded nodes than this one.
 
         A node keeps its id through CLUSTER RESET, so it can carry it into another cluster.
+        It connects to the recorded addresses that this cluster lacks, unless most recorded nodes are still in it.
         """
         kept = len(self.node_ids & recorded.node_ids)
         if kept * 2 > len(recorded.node_ids):

@@ -61,7 +61,7 @@ class ReadOnlyKeyspace:
         self.router.use(db)
 
     def offers(self, command: str) -> bool:
-        """Return whether every primary knows a command."""
+        """Return whether every primary knows a command, such as 'unlink'. Each is asked once, by COMMAND INFO."""
         return all(primary.offers(command) for primary in self.primaries)
 
     def allows_scripts(self) -> bool:
@@ -149,7 +149,7 @@ class ReadOnlyKeyspace:
             start = visited_before = 0
 
     def databases(self) -> dict[int, int]:
-        """Return the number of keys in each database that holds any."""
+        """Return {database number: number of keys}, summed over the primaries, for each database that holds keys."""
         keys: Counter[int] = Counter()
         for primary in self.primaries:
             keys.update({db: int(fields["keys"]) for db, fields in primary.databases().items()})

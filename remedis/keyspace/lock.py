@@ -126,7 +126,10 @@ class Lock:
         return self._is_alone_on(primary) or (self._close_lapsed(primary) and self._is_alone_on(primary))
 
     def _is_alone_on(self, primary: ReadOnlyServer) -> bool:
-        """Return whether no other run holds this lock on the primary, or is trying to take it."""
+        """Return whether no other run holds this lock on the primary, or is trying to take it.
+
+        It counts subscribers with PUBSUB NUMSUB. If we could not subscribe, it also searches CLIENT LIST by name.
+        """
         if not self._leases[primary].is_subscribed and self._rivals_on(primary, "normal"):
             return False
         _, everyone, _, ours = primary.call("PUBSUB", "NUMSUB", self._channel, self._own_channel)

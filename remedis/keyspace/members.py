@@ -278,7 +278,7 @@ class _Directory:
         return found or (namer.peer(*address) if guess.listed else guess)
 
     def _ask(self, hosts: Sequence[Host]) -> None:
-        """Ask the hosts in parallel who they are, and remember the answers: None for one that fails."""
+        """Connect to the hosts in parallel, and store each in `_answers` as a Member, or None if it fails."""
 
         def ask(host: Host) -> Member | None:
             """Connect to a host and return it as a Member with its ports, or None if that fails."""

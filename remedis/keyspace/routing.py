@@ -110,7 +110,7 @@ class Router:
         return list(self._servers.values())
 
     def server(self, host: Host) -> ReadOnlyServer:
-        """Return the connection to a host, and open it at the first call."""
+        """Return the connection to a host's database `db`. The first call makes it, and later calls reuse it."""
         if host.name not in self._servers:
             self._servers[host.name] = self.session.connect(host.endpoint, self.db)
         return self._servers[host.name]

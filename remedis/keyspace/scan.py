@@ -28,6 +28,7 @@ class ScanReply(NamedTuple):
 def scan_server(server: ReadOnlyServer, match: bytes, limit: int, start: int = 0) -> Iterator[ScanReply]:
     """Scan one server for the glob `match` from the cursor `start` on, and yield each SCAN's reply.
 
+    A reply has a page of keys, about how many keys were visited so far, and the next cursor, which is 0 at the end.
     COUNT adapts to keep within --budget, up to `limit`.
     """
     batches = server.session.batches(limit=limit)

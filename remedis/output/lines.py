@@ -40,7 +40,10 @@ def banner(title: str, width: int) -> Iterator[Line]:
 
 
 def result_lines(result: Result, *, tables: bool) -> Iterator[Line]:
-    """Yield a host's status line, its tables if asked for, its first changes, its diffs and its findings."""
+    """Yield a host's status line, its tables if asked for, its first changes, its diffs and its findings.
+
+    Up to 20 changes are listed, and the others are counted. Findings that a table covers are left out.
+    """
     ignored = " (ignored)" if result.ignored else ""
     yield Line(
         printable(f"{result.status}: [{result.host}] {result.message}{ignored}"),
@@ -128,7 +131,10 @@ def table_lines(table: Table, gap: int = 2) -> Iterator[Line]:
 
 
 def format_cell(value: Value, kind: ColumnKind, scale: float = 1.0) -> str:
-    """Return a table's cell as text, by its column's kind. For a "bar", `scale` is the value that fills it."""
+    """Return a table's cell as text. By its column's kind, a number becomes a size, duration, percentage or bar.
+
+    For a "bar", `scale` is the value that fills it. None gives ''.
+    """
     if value is None or isinstance(value, str):
         return printable(value or "")
     match kind:

@@ -107,7 +107,7 @@ def _digest_lines(digest: Digest) -> Iterator[Line]:
 
 
 def _problem_lines(problem: Problem) -> Iterator[Line]:
-    """Yield one problem of `doctor`: its heading, some evidence, what it explains, and its remedy."""
+    """Yield the lines of one problem of `doctor`: heading, up to three pieces of evidence, symptoms and remedy."""
     style = SEVERITY_STYLES[problem.severity]
     heading = f"{problem.severity}: {problem.code} on {first_few(problem.hosts, _MOST_HOSTS)}"
     if problem.severity == "info" and len(problem.evidence) == 1:

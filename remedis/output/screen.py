@@ -85,7 +85,10 @@ class Screen(ReportSender):
             self._log(host, f"{progress.label}: {progress.done:,}{total} {progress.unit}")
 
     def waiting(self, host: str, reason: str) -> None:
-        """Show why a host waits. Without a terminal, log the same reason only now and then."""
+        """Show why a host waits, in place of its progress bar. An empty reason shows nothing.
+
+        Without a terminal, log it to standard error, but a reason of the same kind only every ten seconds.
+        """
         if not reason:  # only idle
             return
         if self._terminal:

@@ -122,7 +122,7 @@ class Terminal:
             self.close()
 
     def close(self) -> None:
-        """Stop the progress bars and leave the live screen. Lines can still be shown afterwards."""
+        """Stop the progress bars, and leave the alternate screen. Lines can still be shown afterwards."""
         if self._bars.live.is_started:
             self._bars.stop()
         if self._screen:

@@ -74,7 +74,10 @@ class Book:
             raise error.at(play.source.place("serial")) from None
 
     def is_chosen(self, step: PlaybookStep) -> bool:
-        """Return whether --tags and --skip-tags let the step run."""
+        """Return whether --tags and --skip-tags let the step run.
+
+        A step tagged `always` runs whatever --tags says. One tagged `never` runs only if --tags names a tag of it.
+        """
         tags = step.inherited.tags
         asked_for = tags & {*self.tags, "always"}
         by_default = "never" not in tags and (not self.tags or "all" in self.tags)

@@ -27,6 +27,7 @@ class LocalOutcome:
 def work_out(step: PlaybookStep, variables: Variables) -> LocalOutcome:
     """Return the outcome of a debug, assert, fail, set_fact or pause step, without setting facts or waiting.
 
+    The outcome has a message and a status, the facts to set, and how long to pause or whether to ask.
     Raise ValueNotKnown if it depends on a step that has not run.
     """
     steps = {"debug": _debug, "assert": _assert, "fail": _fail, "set_fact": _set_fact, "pause": _pause}
@@ -70,7 +71,7 @@ def _assert(step: PlaybookStep, variables: Variables) -> LocalOutcome:
 
 
 def _fail(step: PlaybookStep, variables: Variables) -> LocalOutcome:
-    """Run a `fail` step, and return its message as a failure."""
+    """Return a failed outcome with the rendered message of a `fail` step."""
     return LocalOutcome(_text(step, "msg", variables, "Failed as requested from task"), "failed")
 
 

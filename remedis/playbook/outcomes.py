@@ -70,6 +70,7 @@ def results_by_host(
     """Return the results that apply to each host: its own, and those of the host that did its work (`same_as`).
 
     `origins` maps a discovered host to the selected host that led to it, which gets its results too.
+    Results for localhost, such as a report that could not be written, go to every host.
     """
     same_as: dict[str, set[str]] = defaultdict(set)
     positions: dict[str | None, set[int]] = defaultdict(set)

@@ -96,7 +96,10 @@ class Player:
             engine.add_result(Result("apply", name, "failed", "not done: no play selects it any more"))
 
     def _batches(self, play: Play) -> Iterator[list[Host]]:
-        """Return the play's hosts in the batches of `serial`, with replicas before their primary."""
+        """Return the play's hosts in the batches of `serial`, with replicas before their primary.
+
+        With several batches, it connects to the hosts to ask for their roles, unless no step needs a server.
+        """
         hosts = self._book.hosts(play)
         sizes = self._book.batch_sizes(play, len(hosts))
         if sizes[0] < len(hosts) and not all(step.is_local for step in steps_in(play.items)):
@@ -216,7 +219,10 @@ class Player:
     def _files(
         self, play: Play, include: Include, host: Host, arguments: IncludeArguments
     ) -> Iterator[tuple[str, Any, list[Entry]]]:
-        """Yield the name, the loop's item and the steps of each file that a host includes."""
+        """Yield the name, the loop's item and the steps of each file that a host includes.
+
+        There is one for each item of the include's loop, except where its `when` is false.
+        """
         variables = self._facts.variables(play, include.step, host, arguments)
         for item in items_of(include.step, variables):
             turn = with_item(variables, item)

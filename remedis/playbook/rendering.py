@@ -113,8 +113,10 @@ def number_of(source: Map, name: str, variables: Variables, default: float) -> f
 
 
 def call_of(step: PlaybookStep, variables: Variables, check_only: Collection[str] = ()) -> Call:
-    """Return a Call, which says whether the step runs with these variables, and with which options.
+    """Render a step with these variables, and return a Call: its title, whether it runs, and its operation.
 
+    `runs` is None while that cannot be decided. The operation is None for a skipped step, for one that needs no
+    server, and while an option is not known.
     `check_only` names variables whose values may differ in a real run. A condition that uses one stays undecided.
     """
     runs = holds(step.inherited.conditions, with_unknown(variables, check_only))

@@ -236,7 +236,10 @@ class StepRunner:
             outcomes[host].overrule(failed=bool(causes[host]), why=causes[host])
 
     def _holds(self, keyword: str, host: Host, item: Any, outcome: Outcome) -> bool | None:
-        """Return whether the conditions under `keyword` hold with this outcome registered, or None if not known yet."""
+        """Return whether the step's failed_when or until (`keyword`) holds on a host, or None if that is not known yet.
+
+        The conditions see `outcome` under the step's `register` name, and the loop's `item`.
+        """
         result = {self._step.register: outcome.as_registered()} if self._step.register else {}
         variables = self._variables(host, item).extended(facts=result)
         return holds(conditions_of(self._step.source, keyword), variables, keyword)
@@ -424,10 +427,10 @@ class StepRunner:
                     yield host, operation
 
     def _run_locally(self, host: Host, variables: Variables) -> Outcome:
-        """Run a step that needs no server: set its facts, make its pause, and report its outcome.
+        """Run a debug, assert, fail, set_fact or pause step on a host. Add its result to the report, and return it.
 
         The host's passwords are hidden in the message. A fact that is made from a check's or a keyspace's result
-        is marked as such a result too.
+        is marked as such a result too: it may differ in the real run, or in a later batch of hosts.
         """
         try:
             local = work_out(self._step, variables)

@@ -179,7 +179,7 @@ class _Validator:
         self._facts.set(host, dict.fromkeys(names, Definition(MaybeDefined(), "")))
 
     def _check_operation(self, step: PlaybookStep, host: Host, operation: Operation[Any]) -> None:
-        """Raise UsageError, with the step's place, if the task refuses its inputs or the host is no server."""
+        """Raise UsageError at the step's line if the task refuses its inputs, or needs a host that is not listed."""
         try:
             if host.name not in self._book.fleet.names and operation.behaviour.scope is not Scope.LOCAL:
                 raise UsageError(f"{step.task} needs a server, and {host.name} is not in the inventory")

@@ -62,7 +62,7 @@ class KeptConnections:
     def keep(
         self, assigned: Mapping[Host, Operation[Any]], jobs: Iterable[JobSpec | Result], planner: JobPlanner
     ) -> None:
-        """Remember this item's jobs, so that the next item of the loop can use them again."""
+        """Remember a loop item's jobs and their planner, so that later items can reuse them for up to five seconds."""
         self.planner = planner
         self._shape, self._since = _shape(assigned), time.monotonic()
         self._jobs = [job if isinstance(job, JobSpec) else replace(job) for job in jobs]

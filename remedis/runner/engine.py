@@ -153,7 +153,10 @@ class Engine:
         self.report.results[self._recorded :] = [r for r in self.report.results[self._recorded :] if id(r) not in gone]
 
     def drop_goals(self, record_ids: Collection[int], results: Sequence[Result]) -> None:
-        """Remove these stored goals if all the results are a success. Otherwise add them to `goals_left`."""
+        """Delete these goal records from the state folder, if none of `results` is failed or unfinished.
+
+        Otherwise keep them, and add their ids to `goals_left`.
+        """
         if any(result.failed or result.unfinished for result in results):
             self.goals_left.update(record_ids)
             return
@@ -189,7 +192,7 @@ class Engine:
             self.observer.warning(warning)
 
     def begin(self, *, writes: bool) -> None:
-        """Enter the run in the history, once, unless it is a check.
+        """Enter the run in the history, once, and set `report.run` to its id. Skip a check, or a run with no command.
 
         If that fails, raise UsageError for a run that `writes`, and otherwise go on without a record.
         """
@@ -357,7 +360,10 @@ class Engine:
         return results
 
     def record_results(self) -> None:
-        """Add the results that are new to the history, if the run is in it. A failure is only a warning."""
+        """Write the report's results that the history does not have yet to it, if the run was entered there.
+
+        A failure to write is only a warning.
+        """
         if self.report.run:
             with self._warning_of_failure():
                 self._history.add_results(self.report.results[self._recorded :])

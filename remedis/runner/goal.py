@@ -58,9 +58,9 @@ class GoalKeeper:
             records.remove(context.owner, self._name)
 
     def _unfinished(self) -> Any:
-        """Return the goal that an unfinished run of the same command has stored, if there is one.
+        """Return the goal that an unfinished run of the same command has stored in the last 24 hours, or None.
 
-        Its record is then removed if this run succeeds, even with nothing left to do. So that counts as work.
+        If there is one, set `run.has_work`. Outside a check, also list its record for removal when this run succeeds.
         """
         context = self._context
         for record in context.records.starting_with(context.owner, self._name):

@@ -135,6 +135,7 @@ class Job:
 
         It need not if an undo does not cover it, its primary has failed, or an earlier batch or run did the work.
         Add a warning if it is skipped although its options differ from those of the earlier batch.
+        If an earlier run did the work, also mark the job's sections of the approved and saved plans as used.
         """
         if not self._approval.covers(self._context):
             return replace(self._result, status="skipped", message="that run changed nothing here")
@@ -222,6 +223,7 @@ class Job:
         """Plan, apply and verify once. Return None on success, or else the reason why another pass is needed.
 
         After a transient fault, recover before returning. A check only plans.
+        Another pass is also needed if the task raises PlanAgain, or if keys may have moved between servers meanwhile.
         """
         rechecks = self._behaviour.scope is Scope.KEYSPACE and not self._check
         fingerprint = self._context.keyspace.router.fingerprint if rechecks else None
@@ -267,7 +269,10 @@ class Job:
         return {primary.about.get("run_id", "") for primary in self._context.keyspace.primaries}
 
     def _require_primary(self) -> None:
-        """Raise TransientError if a task that writes to a keyspace would use a primary that Sentinel has replaced."""
+        """Raise TransientError if a task that writes to a keyspace would use a primary that Sentinel has replaced.
+
+        It may ask a Sentinel. It does nothing outside the scope KEYSPACE, in a check, or after a loop's first item.
+        """
         # Finding a Sentinel can take two seconds, so only the first item of a loop does it.
         if self._behaviour.scope is Scope.KEYSPACE and self._writes and not (self._check or self._is_in_loop):
             self._deposed.require_primary()
@@ -355,7 +360,7 @@ class Job:
             self._recorder.record_all(so_far)
 
     def _apply(self, work: object) -> None:
-        """Run the task's `apply` on one step's work, and handle its events."""
+        """Run the task's `apply` on one step's work. Record the events that it yields, and pace at each Progress."""
         with _closing(self._operation.apply(work, ApplyContext(self._context)), "apply") as events:
             for event in events:
                 self._handle(event, planning=False)
@@ -390,6 +395,7 @@ class Job:
         """Wait for the pause file and lagging replicas, raise Stopped if the run is to end, and retake a lost lock.
 
         While the job itself keeps clients from writing (`job.outage`), it neither waits nor stops.
+        If the last recovery is longer ago than --recover-for, the next fault gets that whole time again.
         """
         writing = self._writes_to_keyspace and self._started and not self._context.session.done_writing
         writing &= self._behaviour.scope is not Scope.GROUP  # such a task waits for its replicas itself
@@ -447,7 +453,10 @@ class Job:
             self._faults -= 1
 
     def _take_lock(self) -> None:
-        """Take the task's lock on the job's servers, or record a warning where that cannot be done."""
+        """Take the task's lock, if it has one, on the job's servers. Raise LockTaken if another run holds it.
+
+        If a server forbids locking, record a warning and go on without the lock.
+        """
         if self._lock and (warning := self._lock.acquire(self._context.servers)):
             self._recorder.record(warning)
 
@@ -472,7 +481,7 @@ class Job:
         """Fill in the result's status, message, counts and findings, and return it. A plan being made gets it too.
 
         `problem` is the message of the error that ended the job, or ''.
-        A critical finding makes a task that writes fail.
+        A critical finding makes a task that writes fail. A stopped job is unfinished, unless its task is endless.
         """
         result, recorder = self._result, self._recorder
         if self._faults and not problem:

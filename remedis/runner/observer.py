@@ -119,7 +119,10 @@ class HeldBack(ProgressOnly):
         self._observer.deliver(delivery)
 
     def show(self, without: Sequence[Result]) -> None:
-        """Pass on what was held back, except the results in `without`. Pass on nothing if no result is left."""
+        """Pass the held-back headings, results, tables and views on to the wrapped observer, in their order.
+
+        The results in `without` are left out. If no result is left, nothing is passed on.
+        """
         self._dropped = set(map(id, without))
         if any(result and id(result) not in self._dropped for result, _ in self._held):
             for result, show in self._held:

@@ -119,7 +119,10 @@ class Recorder:
             self.record(finding)
 
     def finish(self) -> None:
-        """Put the final counts and findings into the result. For those over the limit, add how many each code has."""
+        """Put the final counts and findings into the result.
+
+        Findings that were left out, beyond MAX_LISTED, become one "and N more like this" finding for each code.
+        """
         self._seen.update(self._seen_by_plan - self._seen)
         self.result.counts = {name: self._seen[name] + self._done[name] for name in self._seen | self._done}
         self.result.findings = [*self._findings.values()] + [

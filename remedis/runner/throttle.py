@@ -47,7 +47,7 @@ class Throttle:
 
         It needs one while a replica lags beyond --max-lag, or its lazy-free backlog has grown.
         Raise Stopped if the run is to end.
-        Calls that come soon after the last look check only for a stop.
+        The pause file and the servers are checked at most once in each `_period`. Other calls check only for a stop.
         """
         self._control.sleep()
         if time.monotonic() - self._polled_at < self._period(written_to):

@@ -22,7 +22,7 @@ def no_primary(sandbox: Sandbox) -> Servers:
 
 
 def split_brain(sandbox: Sandbox) -> Servers:
-    """Start a group, make one replica a second primary, and write conflicting data to both."""
+    """Start a primary with two replicas, make one replica a second primary, and write conflicting data to both."""
     primary, _, stray = servers = _group(sandbox)
     stray.call("REPLICAOF", "NO", "ONE")
     primary.call("MSET", "order:1", "shipped", "order:900", "paid")
@@ -50,7 +50,7 @@ def replica_diverged(sandbox: Sandbox) -> Servers:
 
 
 def stale_sentinels(sandbox: Sandbox) -> Servers:
-    """Start a watched pair and replace one Sentinel three times, so that the others remember three dead ones."""
+    """Start a pair with three Sentinels, and replace one three times, so that the others remember three dead ones."""
     servers, sentinels = watched_group(sandbox)
     for known in (3, 4, 5):
         sentinels.pop().stop()

@@ -43,7 +43,7 @@ def profile(number: int) -> bytes:
 
 
 def load_coupons(server: LocalServer, count: int = COUPON_COUNT, size: int = 100) -> None:
-    """Fill the incident's list with `count` coupons of `size` bytes. In the incident, each took 700 bytes."""
+    """Fill the list `COUPONS` with `count` coupons of `size` bytes. In the incident, each took 700 bytes."""
     fill(server, ("RPUSH", COUPONS), count, lambda number: (coupon(number, size),))
 
 

@@ -72,7 +72,7 @@ def fragmentation(sandbox: Sandbox) -> Servers:
 
 
 def family_without_ttl(sandbox: Sandbox) -> Servers:
-    """Start a Celery backend with many results that never expire."""
+    """Start a server with a Celery queue, and 30,000 `celery-task-meta-*` results that have no TTL."""
     server = _celery(sandbox)
     fill(server, ("MSET",), 30_000, lambda _: (f"celery-task-meta-{uuid4()}", '{"status":"SUCCESS","result":null}'))
     return [server]
@@ -143,7 +143,7 @@ def no_quorum(sandbox: Sandbox) -> Servers:
 
 
 def no_replica(sandbox: Sandbox) -> Servers:
-    """Start a watched primary, and a spare that the inventory names as its replica but that follows nobody."""
+    """Start a primary with three Sentinels, and a spare that has it as redis_replica_of but follows nobody."""
     primary = start_shop(sandbox)
     spare = sandbox.server(name="spare")
     spare.variables["redis_replica_of"] = primary.name

@@ -149,7 +149,7 @@ class Sandbox:
         shutil.rmtree(self.folder, ignore_errors=True)
 
     def keep(self, connection: socket.socket) -> socket.socket:
-        """Return this socket, which stays open until the sandbox closes."""
+        """Hold on to this socket until the sandbox closes, which then closes it. Return the socket."""
         self._reserved.append(connection)
         return connection
 

@@ -27,7 +27,7 @@ class Installer:
     check: bool
 
     def require(self, paths: Iterable[str]) -> None:
-        """Raise Failure unless all these paths exist on the machine."""
+        """Raise Failure unless each of these paths exists on the machine, or is a program on its PATH."""
         if missing := self.machine.missing(paths):
             raise Failure(f"{self.machine.name} lacks {missing[0]}; copy it there, or see --program")
 

@@ -62,7 +62,7 @@ class ScheduleOptions(PlayOptions):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        """Refuse flags that do not go together, and those that could put a secret into the job."""
+        """Refuse --install for Kubernetes, --on without --install, --notify, and a --var that may be a secret."""
         if self.install and self.format == "kubernetes":
             raise ValueError(
                 "remedis does not talk to Kubernetes; write the CronJob with --out, and `kubectl apply` it"
@@ -233,7 +233,7 @@ class Scheduler:
         return flags
 
     def _command(self, flags: dict[str, Any]) -> list[str]:
-        """Return the words of the command that plays the playbook with these flags."""
+        """Return the words of the job's `remedis play --yes` command with these flags."""
         options = self._options
         if options.format == "kubernetes":
             command = [options.program or "remedis", "play", f"/config/{options.file.name}", "--yes"]

@@ -149,7 +149,7 @@ class Configuration:
         return configuration
 
     def all(self, name: str) -> list[Directive]:
-        """Return all lines that set this name, in the order in which the server reads them."""
+        """Return the directives that set `name` or an alias of it, in all files, in the server's order."""
         return [directive for directive in self.directives if directive.name == canonical(name)]
 
     def value(self, name: str) -> str | None:

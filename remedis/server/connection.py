@@ -84,11 +84,11 @@ class ReadOnlyServer:
         return ReadOnlyServer(link)
 
     def monitor(self) -> Feed:
-        """Return a feed of the commands that the server runs from now on, on a connection of its own."""
+        """Send MONITOR on a new connection, and return the feed of commands that follows. The caller must close it."""
         return Feed(Link(self.endpoint, self.session), ("MONITOR",))
 
     def listen(self, channel: str) -> Feed:
-        """Return a feed of what is published on a channel from now on, on a connection of its own."""
+        """SUBSCRIBE to a channel on a new connection, and return the feed of its messages. The caller must close it."""
         return Feed(Link(self.endpoint, self.session), ("SUBSCRIBE", channel))
 
     def info(self, section: str) -> dict[str, str]:
@@ -138,7 +138,10 @@ class ReadOnlyServer:
 
     @property
     def keeps_idle_times(self) -> bool:
-        """Whether our reads leave the keys' idle times alone (CLIENT NO-TOUCH, from Redis 7.2 on)."""
+        """Whether our reads leave the keys' idle times alone (CLIENT NO-TOUCH, from Redis 7.2 on).
+
+        It connects first, if the connection is not open yet.
+        """
         self.connect()
         return self.link.no_touch
 

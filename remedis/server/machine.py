@@ -164,7 +164,7 @@ class ReadOnlyMachine:
         return self._shell.run('[ ! -f "$1" ] || tail -n "$2" -- "$1"', path, lines).decode(errors="replace")
 
     def unit_properties(self, unit: str) -> dict[str, str]:
-        """Return a systemd unit's MainPID and ExecStart."""
+        """Return a systemd unit's MainPID and ExecStart by those names, from `systemctl show`."""
         shown = self._shell.run('systemctl show --property=MainPID --property=ExecStart -- "$1"', unit)
         return dict(line.split("=", 1) for line in shown.decode(errors="replace").splitlines() if "=" in line)
 
@@ -174,7 +174,7 @@ class ReadOnlyMachine:
         return self._shell.run(script, unit, lines).decode(errors="replace")
 
     def process(self, pid: str) -> Process:
-        """Return a process on this machine, by its id."""
+        """Return a Process for reading the command line of the process with this id. Nothing checks that it exists."""
         return Process(self._shell, pid)
 
 

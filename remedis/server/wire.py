@@ -70,7 +70,7 @@ class Wire:
             raise self._lost(error) from None
 
     def has_replied(self) -> bool:
-        """Return whether the start of a reply is waiting."""
+        """Return at once whether the socket is readable: a reply has begun to arrive, or the connection has ended."""
         waiting = select.poll()
         waiting.register(self.socket, select.POLLIN)
         return bool(waiting.poll(0))
