@@ -158,7 +158,8 @@ class TopologyResolver:
 
         Each primary is a shard, with its replicas that are not failing. They are in slot order, and live primaries
         without slots come last.
-        With `served_only`, failing primaries are left out. Without it, raise Failure if any slot has no owner.
+        With `served_only`, failing primaries are left out. Without it, a slot with no owner raises TransientError,
+        and a lone node with no slots raises Failure.
         """
         nodes = member.nodes
         if not self._node_ids & {node.id for node in nodes}:

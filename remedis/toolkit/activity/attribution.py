@@ -140,7 +140,8 @@ class Attribution:
     def _share_out(self, name: str, stats: CommandStats) -> Iterator[Usage]:
         """Yield each source's share of the calls and the time of the command `name`, per second.
 
-        A call in the slowlog counts for its own source. The other calls are split according to the sample.
+        A call in the slowlog counts for its own source. The other calls are split according to the sample, or
+        by the clients' last commands if it has none. Their time is weighted by each source's cost.
         The clients that it finds in the slowlog or in CLIENT LIST are added to `connections`.
         """
         calls = stats.calls

@@ -93,6 +93,7 @@ def parking_addresses(primary: str) -> tuple[str, str, str]:
 
     The parked server is a replica of port 0 there, and so takes no writes. The address is a hash of the primary's
     name, so the server itself shows its group after a run that was killed.
+    The spellings are 127.a.b.c, 127.a.N and 127.N. Changing between them keeps Sentinel from repointing the server.
     """
     number = zlib.crc32(primary.encode()) & 0xFFFFFF
     high, low = divmod(number, 0x10000)

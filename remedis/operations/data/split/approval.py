@@ -29,6 +29,7 @@ class SplitApproval:
     def require_source(self, key: bytes, length: int) -> None:
         """Raise Failure if the source `key`, now of `length` fields, has lost many since the approved plan.
 
+        That is all of them, or a share that `is_mass_deletion` accepts, such as over half.
         A --check run saves `length` in the plan that it makes.
         """
         planned = int(self._as_planned(b"fields in the source", b"%d" % length))

@@ -49,9 +49,9 @@ def sampled_keys(check: CheckContext) -> Iterator[Event]:
 
 
 def advice_on(check: CheckContext, sample: KeySample, key: SampledKey, may_read_keys: bool) -> Advice:
-    """Return the command and the note that are suggested for a sampled big key.
+    """Return the remedy for a sampled big key, with a note: a trim, a split or a delete, by the key's type.
 
-    It asks the server for the key's length only if `may_read_keys` allows that.
+    It asks for the key's length only with `may_read_keys`. To recognise a job queue, it may send EXISTS for other keys.
     """
     server = sample.server
 
