@@ -205,6 +205,9 @@ class Link:
         """
         if 2 * size <= REPLY_BUFFER:  # even a batch of twice the size needs no free memory
             return 0.0
+        is_recent = time.monotonic() - self._memory_read_at < _TRIPS_PER_LOOK * self.round_trip
+        if is_recent and self._memory and not self._memory.for_traffic:  # so that a slow link is spared the look
+            return 0.0
         try:
             allowance = self.recent_memory().for_traffic
         except Failure:

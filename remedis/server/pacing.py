@@ -11,6 +11,7 @@ MAX_BATCH_BYTES = 256 * 1024
 BYTES_PER_ELEMENT = 256  # a bigger value counts as several elements
 # Aim below the budget: the next batch is an estimate, and servers are noisy.
 AIM = 0.6
+_LEAST_BATCH = 2  # elements; the bytes of such a batch are taken to be what every batch costs
 
 
 class Metered(Protocol):
@@ -103,6 +104,7 @@ class Batches:
         """Start with batches of `start` items, which may grow to `limit`."""
         self._pacer = pacer
         self._size = BatchSize(pacer.budget, start, limit)
+        self._fixed_bytes = 0
 
     @property
     def size(self) -> int:
@@ -121,9 +123,18 @@ class Batches:
             yield running
         finally:
             self._pacer.running = [other for other in self._pacer.running if other is not running]
-        shares = [link.share_of_allowance(size) for link, size in running.traffic.items()]
-        self._size.observe(running.seconds, running.done, max(shares, default=0.0))
+        self._size.observe(running.seconds, running.done, self._memory_share(running))
         self._pacer.rest()
+
+    def _memory_share(self, ended: RunningBatch) -> float:
+        """Return how much of a full cache's allowance a batch took, without the bytes that no smaller batch would save.
+
+        Such bytes, like the list of a stream's groups, show in a tiny batch. They are remembered until one takes fewer.
+        """
+        most = max(ended.traffic.values(), default=0)
+        self._fixed_bytes = most if ended.size <= _LEAST_BATCH else min(self._fixed_bytes, most)
+        shares = (link.share_of_allowance(size - self._fixed_bytes) for link, size in ended.traffic.items())
+        return max(shares, default=0.0)
 
     def without_end(self) -> Iterator[RunningBatch]:
         """Yield batches until the caller stops, for work that follows a cursor or drains a queue.

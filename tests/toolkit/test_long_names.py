@@ -1,12 +1,16 @@
-"""Long names of keys, fields and members do not make a nearly full cache evict."""
+"""Long names of keys, fields and members do not make a nearly full cache evict, nor a task on it crawl."""
+
+from contextlib import closing
 
 import pytest
 
 from remedis.keyspace.cluster import slot_of
 from remedis.sandbox.incidents import fill, load_small_keys
+from remedis.server.session import Session
+from remedis.toolkit.groups.slots.nodes import list_keys
 from tests.support.cleanup import run
 from tests.support.cli import remedis
-from tests.support.servers import client
+from tests.support.servers import calls, client
 
 PADDING = b"n" * 1000
 COUNT = 3000
@@ -90,3 +94,23 @@ def test_long_names_in_the_slots_of_a_rebalance(sandbox):
     assert outcome.code == 0, outcome.text
     assert db.info("stats")["evicted_keys"] == 0
     assert target.call("DBSIZE") == COUNT
+
+
+def test_a_reply_that_no_smaller_batch_would_shorten_leaves_batches_large(server):
+    server.client.pipeline([("XADD", "k", "*", "f", "v")] * COUNT)
+    server.client.pipeline([("XGROUP", "CREATE", "k", b"%d" % number + PADDING, "$") for number in range(150)])
+    db = leave_little_room(server)
+    run("trim", server, "--key", "k", "--keep-last", "10", "--budget", "50ms")
+    assert db.xlen("k") == 10
+    assert calls(server)["xtrim"] < 100
+
+
+def test_empty_slots_of_a_full_cache_are_not_listed_one_by_one(sandbox):
+    source, _ = sandbox.cluster(primaries=2)
+    leave_little_room(source)
+    with closing(Session()) as session:
+        server = session.connect(source.client.endpoint)
+        server.connect()
+        before = calls(source)["time"]  # a request has two
+        list_keys(server, range(64), 100)
+    assert calls(source)["time"] - before < 20

@@ -112,7 +112,12 @@ def list_keys(server: ReadOnlyServer, slots: Sequence[int], most: int) -> list[S
     On a nearly full cache it asks slot by slot, for only as many names as make it evict nothing.
     """
     if allowance := server.link.recent_memory().for_traffic:
-        return [_list_within(server, slot, most, allowance) for slot in slots]
+        counts = server.pipeline([("CLUSTER", "COUNTKEYSINSLOT", slot) for slot in slots])
+        if sum(counts) > _FIRST_NAMES:
+            return [
+                _list_within(server, slot, most, allowance) if count else SlotListing([], is_partial=False)
+                for slot, count in zip(slots, counts, strict=True)
+            ]
     listed = server.pipeline([("CLUSTER", "GETKEYSINSLOT", slot, most) for slot in slots])
     return [SlotListing(keys, len(keys) == most) for keys in listed]
 
