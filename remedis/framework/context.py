@@ -116,6 +116,8 @@ class JobState:
     left_by_stop: Callable[[], Finding | None] = lambda: None  # what to report if the run is stopped now
     # Sleeps, with the reason on the screen. It raises if the run is stopped meanwhile.
     wait: Callable[[float, str], None] = lambda seconds, _: time.sleep(seconds)
+    # Raises TransientError while Sentinel is replacing the primary of a keyspace that the job has opened.
+    require_primary: Callable[["PlanContext"], None] = lambda _: None
     kept: Memo = field(default_factory=Memo)  # for this job, however often it plans
 
 

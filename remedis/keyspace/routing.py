@@ -54,6 +54,8 @@ class Router:
         self._servers: dict[str, ReadOnlyServer] = {}
         self._replication: dict[ReadOnlyServer, ReplicaConfirmation] = {}
         self.fingerprint: object = None
+        self.terms: list[str] = []  # of the primaries; see `_term_of`
+        self.most_replicas = 0  # that the first primary has been seen with
         self.use(db)
 
     def use(self, db: int) -> None:
@@ -73,7 +75,7 @@ class Router:
 
         `fingerprint` changes when keys may have moved, or writes may have been lost.
         Raise TransientError if a cluster's primary turns out to be a replica.
-        It also sets `has_open_slots`, and forgets which writes the replicas have confirmed.
+        It also sets `terms`, `most_replicas` and `has_open_slots`, and forgets which writes were confirmed.
         """
         pinned = self._pinned
         topology = Topology([Shard(pinned.host, [])], pinned) if pinned else self._resolver.resolve()
@@ -86,6 +88,7 @@ class Router:
                 server.close()
                 del self._servers[name]
         primaries = [self.server(shard.primary) for shard in topology.shards]
+        terms = list(map(_term_of, primaries))
         self._owners = primaries[:1] * SLOTS
         self.has_open_slots = False
         for shard, primary in zip(topology.shards, primaries, strict=True):
@@ -99,9 +102,10 @@ class Router:
         self.topology = topology
         self.primaries = primaries
         self._replication.clear()
+        self.terms = terms
+        self.most_replicas = max([self.most_replicas, *(len(shard.replicas) for shard in topology.shards[:1])])
         self.fingerprint = [
-            (primary.about.get("run_id"), shard.node and shard.node.ranges)
-            for shard, primary in zip(topology.shards, primaries, strict=True)
+            (term, shard.node and shard.node.ranges) for shard, term in zip(topology.shards, terms, strict=True)
         ]
 
     @property
@@ -170,3 +174,13 @@ class Router:
             if primary not in self._replication:
                 self._replication[primary] = ReplicaConfirmation(primary, [self.server(h) for h in shard.replicas])
             self._replication[primary].wait()
+
+
+def _term_of(primary: ReadOnlyServer) -> str:
+    """Return a text that stays the same while this process stays a primary, and so can have lost no write.
+
+    It is the run id and, once the server has been promoted, the replication id that it followed until then.
+    """
+    run_id = primary.about.get("run_id", "")
+    followed = primary.info("replication").get("master_replid2", "").strip("0")
+    return f"{run_id} after {followed}" if followed else run_id

@@ -18,7 +18,7 @@ _RECONNECT = 2.0  # seconds; Sentinel tries once a second
 
 
 class DeposedCheck:
-    """Asks a Sentinel about a watched primary that has no replica, which is how a deposed one looks."""
+    """Asks a Sentinel about a watched primary that has lost a replica or has none, which is how a deposed one looks."""
 
     def __init__(self, context: PlanContext) -> None:
         """Keep the job's context. No Sentinel is looked for until `require_primary` needs one."""
@@ -30,20 +30,22 @@ class DeposedCheck:
     def require_primary(self) -> None:
         """Raise TransientError while Sentinel is about to make the keyspace's primary a replica.
 
-        Sentinel is asked only if it watches the primary, the primary has no replica, and the run selected no Sentinel.
+        Sentinel is asked only if it watches the primary, and that has no replica or fewer than earlier in the job.
+        Where the run has selected a Sentinel, reading the topology has asked it already.
         If no Sentinel can be asked, report a warning and go on.
         """
         router = self._context.keyspace.router
         shard, server = router.topology.shards[0], router.primaries[0]
-        if router.is_cluster or router.sentinels or shard.replicas or self._has_given_up:
+        has_its_replicas = len(shard.replicas) >= max(1, router.most_replicas)
+        if router.is_cluster or router.sentinels or has_its_replicas or self._has_given_up:
             return
         if not self._is_watched(server):
             return
         if not (sentinel := self._read_sentinel()):
             self._has_given_up = True
             message = (
-                "it has no replica, and its Sentinel could not be asked. If it has just been failed over, "
-                "these changes are lost. List and select a Sentinel"
+                "it lacks a replica, and its Sentinel could not be asked. If it has just been failed over, "
+                "its data is stale and changes to it are lost. List and select a Sentinel"
             )
             self._context.report(Finding("sentinel-not-asked", "warning", shard.primary.name, message))
             return

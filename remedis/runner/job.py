@@ -16,6 +16,7 @@ from remedis.core.units import format_duration
 from remedis.framework.context import ApplyContext, PlanContext, Scope
 from remedis.framework.events import Bookkeeping, Effect, Event, Pause, Progress, Step
 from remedis.framework.operation import Impact, Operation, PlanAgain
+from remedis.keyspace.keyspace import ReadOnlyKeyspace
 from remedis.keyspace.records import Records
 from remedis.runner.approval import Approval, require_approved
 from remedis.runner.connections import JobResources
@@ -75,7 +76,8 @@ class Job:
         self._lock = resources.lock
         self._undo_records = resources.undo_records
         self._is_in_loop = resources.is_reused
-        self._deposed = DeposedCheck(context)
+        self._deposed: dict[ReadOnlyKeyspace, DeposedCheck] = {}
+        context.job.require_primary = self._require_primary_of
         self._started = False
         self._faults = self._steps_taken = 0
         self._failing_since: float | None = None
@@ -227,7 +229,7 @@ class Job:
         """
         rechecks = self._behaviour.scope is Scope.KEYSPACE and not self._check
         fingerprint = self._context.keyspace.router.fingerprint if rechecks else None
-        run_ids = self._run_ids() if rechecks else set()
+        terms = set(self._context.keyspace.router.terms if rechecks else ())
         changes = self._recorder.changes
         began = time.monotonic()
         scans = self._context.keyspace.router.scans if rechecks else 0
@@ -238,7 +240,7 @@ class Job:
             # A named key is found wherever it has moved, and the next item of a loop would notice a failover.
             if rechecks and self._is_in_loop and self._context.keyspace.router.scans == scans:
                 rechecks = time.monotonic() - began > _SKIP_RECHECK_BELOW
-            if rechecks and self._has_moved(fingerprint, run_ids, changed=self._recorder.changes > changes):
+            if rechecks and self._has_moved(fingerprint, terms, changed=self._recorder.changes > changes):
                 self._take_lock()
                 return _KEEPS_MOVING
             self._require_primary()
@@ -252,30 +254,28 @@ class Job:
             return str(fault).rstrip(".")
         return None
 
-    def _has_moved(self, fingerprint: object, run_ids: set[str], *, changed: bool) -> bool:
+    def _has_moved(self, fingerprint: object, terms: set[str], *, changed: bool) -> bool:
         """Read the topology again, and return whether keys may have moved during the pass, and so been missed.
 
         They may if `fingerprint`, from before the pass, differs now, or if the pass `changed` keys and a slot is open.
-        For a task that names its keys, only the loss of a primary whose run id is in `run_ids` counts.
+        For a task that names its keys, it counts only that one of the primaries' `terms` from before has ended.
         """
         router = self._context.keyspace.router
         router.refresh()
         if self._behaviour.names_its_keys:
-            return not run_ids <= self._run_ids()
+            return not terms <= set(router.terms)
         return router.fingerprint != fingerprint or (router.has_open_slots and changed)
 
-    def _run_ids(self) -> set[str]:
-        """Return the run ids of the keyspace's primaries."""
-        return {primary.about.get("run_id", "") for primary in self._context.keyspace.primaries}
-
     def _require_primary(self) -> None:
-        """Raise TransientError if a task that writes to a keyspace would use a primary that Sentinel has replaced.
-
-        It may ask a Sentinel. It does nothing outside the scope KEYSPACE, in a check, or after a loop's first item.
-        """
+        """Raise TransientError if a task on a whole keyspace would use a primary that Sentinel has replaced."""
         # Finding a Sentinel can take two seconds, so only the first item of a loop does it.
-        if self._behaviour.scope is Scope.KEYSPACE and self._writes and not (self._check or self._is_in_loop):
-            self._deposed.require_primary()
+        if self._behaviour.scope is Scope.KEYSPACE and not self._is_in_loop:
+            self._require_primary_of(self._context)
+
+    def _require_primary_of(self, side: PlanContext) -> None:
+        """Raise TransientError if Sentinel has replaced the primary of this side's keyspace. A check asks nobody."""
+        if not self._check:
+            self._deposed.setdefault(side.keyspace, DeposedCheck(side)).require_primary()
 
     def _turn(self) -> AbstractContextManager[None]:
         """Return a context manager that waits for the lock named by the task's `turn_name`, if any, and holds it."""

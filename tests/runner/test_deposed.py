@@ -2,8 +2,10 @@
 
 import pytest
 
+from remedis.sandbox.incidents import load_small_keys
 from remedis.sandbox.servers import wait_until
-from tests.support.cleanup import run
+from tests.support.cleanup import hold_midway, run
+from tests.support.cli import finish
 from tests.support.servers import await_replicas, client
 
 pytestmark = pytest.mark.slow
@@ -41,3 +43,49 @@ def test_a_sentinel_that_cannot_be_asked_gets_a_warning(sandbox, server, db):
     outcome = run("delete", server, "--match", "old:*")
     assert outcome.code == 0
     assert "sentinel-not-asked" in outcome.findings
+
+
+def watched_pair(sandbox, replicas=1):
+    """Return a primary, its replicas and their Sentinel, which is ready to fail over."""
+    primary = sandbox.server()
+    others = [sandbox.replica(primary) for _ in range(replicas)]
+    sentinel = sandbox.sentinel(primary, "cache", replicas=replicas)
+    sentinel.call("SENTINEL", "SET", "cache", "down-after-milliseconds", 60_000)
+    wait_until(lambda: "cmdstat_publish" in client(primary).info("commandstats"), "Sentinel has greeted")
+    return primary, others, sentinel
+
+
+def fail_over(sentinel, replicas):
+    """Have Sentinel promote one of the replicas, and return that one."""
+    wait_until(lambda: sentinel.call("SENTINEL", "FAILOVER", "cache"), "Sentinel agrees")
+    wait_until(lambda: any(each.call("ROLE")[0] == b"master" for each in replicas), "a replica is promoted")
+    return next(each for each in replicas if each.call("ROLE")[0] == b"master")
+
+
+@pytest.mark.parametrize(
+    ("replicas", "flags"), [(1, ()), (2, ()), (1, ("--follow", "--until-quiet", "200ms"))], ids=["one", "two", "follow"]
+)
+def test_a_copy_ends_on_the_new_primary_of_its_target(sandbox, server, tmp_path, replicas, flags):
+    load_small_keys(server, 3000)
+    primary, others, sentinel = watched_pair(sandbox, replicas)
+    words = ("copy", "--url", server.url, "--to", primary.url, "--match", "*", *flags)
+    process = hold_midway(primary, tmp_path / "pause", *words)
+    promoted = fail_over(sentinel, others)
+    (tmp_path / "pause").unlink()
+    assert finish(process).code == 0
+    assert promoted.call("DBSIZE") == 3000
+
+
+@pytest.mark.parametrize("is_source", [True, False], ids=["source", "target"])
+def test_a_comparison_reads_the_new_primary(sandbox, server, is_source):
+    primary, others, sentinel = watched_pair(sandbox)
+    fail_over(sentinel, others).call("SET", "new", 1)
+    source, target = (primary, server) if is_source else (server, primary)
+    assert run("compare", source, "--to", target.url).code == 3
+
+
+def test_a_backup_is_of_the_new_primary(sandbox, tmp_path):
+    primary, others, sentinel = watched_pair(sandbox)
+    fail_over(sentinel, others).call("SET", "new", 1)
+    outcome = run("backup", primary, "--into", tmp_path / "backups", "--allow-fork")
+    assert outcome.result["counts"]["saved_keys"] == 1

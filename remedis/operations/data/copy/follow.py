@@ -197,19 +197,20 @@ class _Follower:
             self._begin_pass()
 
     def _valid_for(self) -> str:
-        """Return the options, and the run id and number of flushes of each of the target's primaries, as one text.
+        """Return the options, and the term and number of flushes of each of the target's primaries, as one text.
 
         A saved stream position holds only while that text stays the same, since the target has then lost no write.
         """
         target = self._options.target(self._context, self._context.db)
         chosen = {name: value for name, value in self._options.as_given().items() if name != "until_quiet"}
-        primaries = [(primary.link.run_id, flushes_of(primary).total()) for primary in target.keyspace.primaries]
+        flushes = [flushes_of(primary).total() for primary in target.keyspace.primaries]
+        primaries = list(zip(target.keyspace.router.terms, flushes, strict=True))
         return json.dumps([chosen, self._context.db, primaries])
 
     def _target_processes(self) -> list[str]:
-        """Return the run ids of the target's primaries, sorted."""
+        """Return the terms of the target's primaries, sorted. A restart or a change of role ends a term."""
         target = self._options.target(self._context, self._context.db)
-        return sorted(primary.link.run_id for primary in target.keyspace.primaries)
+        return sorted(target.keyspace.router.terms)
 
     def _attach(self, saved: list[StreamPosition]) -> bool:
         """Open a replica's stream for every shard. Return whether all go on from a saved position without a gap.

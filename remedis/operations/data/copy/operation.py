@@ -66,20 +66,20 @@ class _Sources:
 class _SourceAtStart:
     """The server processes of a job's source and its number of keys, when the job first looked."""
 
-    run_ids: frozenset[str] = frozenset()
+    terms: frozenset[str] = frozenset()
     keys: int = 0
 
     def require_its_data(self, context: PlanContext) -> None:
         """Raise Failure if the source has restarted or failed over, and lost over a tenth of its keys.
 
-        The first call only notes the run ids and the number of keys, for later calls to compare with.
+        The first call only notes the primaries' terms and the number of keys, for later calls to compare with.
         """
-        run_ids = frozenset(primary.link.run_id for primary in context.keyspace.primaries)
+        terms = frozenset(context.keyspace.router.terms)
         keys = sum(context.keyspace.databases().values())
-        if not self.run_ids:
-            self.run_ids = run_ids
+        if not self.terms:
+            self.terms = terms
             self.keys = keys
-        elif run_ids != self.run_ids and keys < self.keys * _KEPT_BY_A_RESTART:
+        elif terms != self.terms and keys < self.keys * _KEPT_BY_A_RESTART:
             raise Failure(
                 f"the source has restarted or failed over, and has {keys:,} of its {self.keys:,} keys left, so the "
                 "copy may lack the others. Bring its data back, or run again to copy what it has now"

@@ -150,6 +150,8 @@ class Sides:
 
     def __init__(self) -> None:
         self._open: dict[tuple[str, int, str], PlanContext] = {}
+        self._targets: list[PlanContext] = []  # one for each other keyspace
+        self._fingerprints: dict[tuple[str, int, str], object] = {}  # as `refresh` has last reported them
         self._is_stale = False
 
     def open(self, job: PlanContext, name: str, host: Host, db: int, purpose: str = "") -> PlanContext:
@@ -165,6 +167,7 @@ class Sides:
                     self._open[name, db, purpose] = _context_of(job, host, db)
                 except Failure as failure:  # a wrong address is not worth waiting for
                     raise Failure(f"{name}: {str(failure).replace('with --db', 'with --to-db')}") from None
+                self._targets.append(self._open[name, db, purpose])
         return self._open[name, db, purpose]
 
     def source(self, job: PlanContext, db: int, purpose: str) -> PlanContext:
@@ -180,12 +183,17 @@ class Sides:
         """Read each open keyspace's topology again, and return whether any has changed.
 
         If so, keys may have moved, or writes may have been lost.
+        Raise TransientError while Sentinel is replacing a target's primary. The next call then reports the change.
         """
-        before = [side.keyspace.router.fingerprint for side in self._open.values()]
-        for side in self._open.values():
+        for place, side in self._open.items():
+            self._fingerprints.setdefault(place, side.keyspace.router.fingerprint)
             side.keyspace.router.refresh()
+        for target in self._targets:
+            target.job.require_primary(target)
+        before = self._fingerprints
+        self._fingerprints = {place: side.keyspace.router.fingerprint for place, side in self._open.items()}
         self._is_stale = False
-        return before != [side.keyspace.router.fingerprint for side in self._open.values()]
+        return before != self._fingerprints
 
     @contextmanager
     def recovering(self) -> Iterator[bool]:
