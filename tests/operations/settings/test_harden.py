@@ -323,7 +323,26 @@ def test_undo_does_not_bring_back_a_need_for_replicas_that_are_still_gone(harden
 
 
 def test_an_empty_primary_may_need_replicas_that_are_yet_to_come(harden):
-    assert harden("--set", "min-replicas-to-write=1", "--persist", "none").code == 0
+    outcome = harden("--set", "min-replicas-to-write=1", "--persist", "none")
+    assert outcome.code == 0
+    assert "would refuse all writes" in outcome.findings["writes-refused"]["message"]
+
+
+def test_a_drained_queue_is_not_made_to_need_replicas(harden, db):
+    db.rpush("jobs", 1)
+    db.lpop("jobs")
+    db.save()
+    assert harden("--only", "--set", "min-replicas-to-write=1").code == 1
+    assert db.rpush("jobs", 2)
+
+
+def test_an_empty_primary_with_a_waiting_worker_is_not_made_to_need_replicas(harden, server, db):
+    worker = client(server).connection_pool.make_connection()
+    worker.send_command("BLPOP", "jobs", 0)
+    wait_until(lambda: db.info("clients")["blocked_clients"], "the worker to wait")
+    outcome = harden("--only", "--set", "min-replicas-to-write=1")
+    worker.disconnect()
+    assert "Connect the replicas first" in outcome.result["message"]
 
 
 def test_a_primary_and_its_replica_may_need_one_replica(sandbox):

@@ -38,7 +38,12 @@ from remedis.operations.settings.harden.persistence import (
     LiveOnly,
     PersistOutcome,
 )
-from remedis.operations.settings.harden.replicas import require_replicas, warn_of_new_address, warn_of_refused_reads
+from remedis.operations.settings.harden.replicas import (
+    require_replicas,
+    warn_of_new_address,
+    warn_of_refused_reads,
+    warn_of_refused_writes,
+)
 from remedis.operations.settings.harden.side_effects import (
     require_aof_in_place,
     require_usable_limits,
@@ -476,14 +481,15 @@ class Harden(Operation[HardenWork]):
 def _warnings(server: ReadOnlyServer, now: Sequence[Change], later: Sequence[Change] = ()) -> Iterator[Finding]:
     """Yield the warnings for the changes that are made live `now`, and for those that a restart makes `later`.
 
-    They are about known side effects, an address that is given up, first snapshots, refused reads, and writes that
-    an AOF's load would skip.
+    They are about known side effects, an address that is given up, first snapshots, refused reads or writes, and
+    writes that an AOF's load would skip.
     """
     both = [*now, *later]
     yield from warn_of_side_effects(both)
     yield from warn_of_new_address(server, both)
     yield from warn_of_first_snapshots(server, both)
     yield from warn_of_refused_reads(server, _by_canonical_names(now))
+    yield from warn_of_refused_writes(server, _by_canonical_names(both))
     yield from warn_of_skipped_writes(server, now)
 
 

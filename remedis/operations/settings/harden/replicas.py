@@ -12,18 +12,43 @@ from remedis.toolkit.groups.settings import DEFAULTS, replicas_needed
 
 _SETTINGS = ("min-replicas-to-write", "min-replicas-max-lag")
 _ADDRESS = ("port", "tls-port", "bind")
+_WRITES = ("set", "setex", "hset", "lpush", "rpush", "sadd", "zadd", "xadd")
 
 
 def require_replicas(server: ReadOnlyServer, changes: Sequence[Change]) -> None:
-    """Raise Failure if a new min-replicas-to-write or min-replicas-max-lag would make a primary refuse writes."""
+    """Raise Failure if a new min-replicas-to-write or min-replicas-max-lag would make a primary in use refuse writes.
+
+    A server that nobody uses yet is being set up, and its replicas may be yet to come.
+    """
+    if (shortage := _shortage(server, changes)) and _is_in_use(server):
+        raise Failure(f"{shortage}; nothing was changed. Connect the replicas first.")
+
+
+def warn_of_refused_writes(server: ReadOnlyServer, changes: Sequence[Change]) -> Iterator[Finding]:
+    """Yield a warning if a primary is to need more replicas than it has."""
+    if shortage := _shortage(server, changes):
+        yield Finding("writes-refused", "warning", "min-replicas-to-write", f"{shortage} until its replicas connect")
+
+
+def _is_in_use(server: ReadOnlyServer) -> bool:
+    """Return whether a server holds keys, has a blocked client, or shows past writes, as a drained queue does."""
+    return bool(
+        server.databases()
+        or int(server.info("clients").get("blocked_clients", 0))
+        or int(server.info("persistence").get("rdb_changes_since_last_save", 0))
+        or {f"cmdstat_{name}" for name in _WRITES} & server.info("commandstats").keys()
+    )
+
+
+def _shortage(server: ReadOnlyServer, changes: Sequence[Change]) -> str | None:
+    """Return a message if the changes would make a primary start to refuse writes for lack of replicas, or None."""
     new = {change.subject: str(change.after) for change in changes if change.subject in _SETTINGS}
     new = {name: value for name, value in new.items() if value.isdecimal()}  # the server will refuse anything else
     if not new:
-        return
+        return None
     replication = server.info("replication")
-    # An empty server is being set up, and its replicas may be yet to come.
-    if not (replication["role"] == "master" and server.databases()):
-        return
+    if replication["role"] != "master":
+        return None
     now = read_live(server, _SETTINGS)
     then = now | new
     lags = [int(replica["lag"]) for replica in replicas_in(replication) if replica["state"] == "online"]
@@ -33,10 +58,11 @@ def require_replicas(server: ReadOnlyServer, changes: Sequence[Change]) -> None:
         return sum(lag <= int(settings["min-replicas-max-lag"]) for lag in lags)
 
     if in_step(now) >= replicas_needed(now) and in_step(then) < replicas_needed(then):
-        raise Failure(
+        return (
             f"it has {count(in_step(then), 'replica')} in step, so with min-replicas-to-write "
-            f"{replicas_needed(then)} it would refuse all writes; nothing was changed. Connect the replicas first."
+            f"{replicas_needed(then)} it would refuse all writes"
         )
+    return None
 
 
 def warn_of_new_address(server: ReadOnlyServer, changes: Sequence[Change]) -> Iterator[Finding]:
