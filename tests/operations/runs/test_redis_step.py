@@ -216,6 +216,21 @@ def test_keys_that_are_too_big_together_are_refused(send, db):
     assert "together are so big" in send(["SUNION", "0", "1", "2"]).result["message"]
 
 
+@pytest.mark.parametrize("options", ["BY nosort GET w* STORE out", "by w* ALPHA LIMIT 0 1", "GET # GET h*->field"])
+def test_a_sort_whose_patterns_lead_to_big_keys_is_refused(send, db, options):
+    db.rpush("ids", *[1] * 20)
+    db.set("w1", b"x" * 900_000)
+    db.hset("h1", "field", b"x" * 900_000)
+    assert "its patterns lead to" in send(f"SORT ids {options}").result["message"]
+
+
+def test_a_sort_that_reads_little_through_its_patterns_is_sent(send, db):
+    db.sadd("ids", *range(20))
+    db.mset({f"w{number}": b"x" * 900_000 for number in range(20)})
+    assert send("SORT ids BY missing* GET w* LIMIT 0 2 STORE out").code == 0
+    assert db.llen("out") == 2
+
+
 def test_a_read_makes_no_cache_evict(send, db):
     db.mset(dict.fromkeys(range(8), b"x" * 800_000))
     db.config_set("maxmemory-policy", "allkeys-lru")

@@ -8,7 +8,7 @@ from remedis.operations.runs.redis.words import names, number_at
 
 _BIG_SIZE = 2**20  # bytes
 _BIG_TO_COMPARE = 2048  # bytes; the time of LCS grows with the product of the lengths
-_MOST_BYTES = 8 * 2**20  # that one command may read or free
+MOST_BYTES = 8 * 2**20  # that one command may read or free
 _FREED_AT_ONCE = 64  # UNLINK frees up to this many elements, or nodes of a list or stream, on the command thread
 
 # These take about as long on a big key as on a small one.
@@ -63,7 +63,7 @@ def is_gentle_on(words: Sequence[str], key: MeasuredKey) -> bool:
     elements = _elements_asked_for(words)
     if elements is None or elements > FEW:
         return False
-    return not key.length or min(elements, key.length) * key.size / key.length <= _MOST_BYTES
+    return not key.length or min(elements, key.length) * key.size / key.length <= MOST_BYTES
 
 
 def are_gentle_together(words: Sequence[str], keys: Sequence[MeasuredKey]) -> bool:
@@ -75,8 +75,8 @@ def are_gentle_together(words: Sequence[str], keys: Sequence[MeasuredKey]) -> bo
     if len(keys) < 2 or words[0] in _MOVES_ONE or _elements_asked_for(words) is not None:
         return True
     if words[0] == "UNLINK":
-        return sum(key.size for key in keys if key.type == "string") <= _MOST_BYTES
-    return sum(key.size for key in keys) <= _MOST_BYTES and sum(key.length or 0 for key in keys) < MANY
+        return sum(key.size for key in keys if key.type == "string") <= MOST_BYTES
+    return sum(key.size for key in keys) <= MOST_BYTES and sum(key.length or 0 for key in keys) < MANY
 
 
 def most_bytes_read(words: Sequence[str], keys: Sequence[MeasuredKey]) -> int:
@@ -108,7 +108,7 @@ def _is_freed_gently(key: MeasuredKey) -> bool:
     if key.type == "string":  # even UNLINK frees it on the command thread
         return False
     enough = MANY if key.type in ("list", "stream") else _FREED_AT_ONCE
-    return key.size <= _MOST_BYTES or key.length is None or key.length > enough
+    return key.size <= MOST_BYTES or key.length is None or key.length > enough
 
 
 def _elements_asked_for(words: Sequence[str]) -> int | None:

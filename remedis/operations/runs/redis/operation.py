@@ -22,7 +22,7 @@ from remedis.framework.views import Layout
 from remedis.inventory.host import Host
 from remedis.keyspace.members import mode_of, replicas_in
 from remedis.keyspace.replication import within
-from remedis.operations.runs.redis import big_keys, rules
+from remedis.operations.runs.redis import big_keys, rules, sort
 from remedis.operations.runs.redis.words import as_bytes, as_word, number_at, without_values
 from remedis.server.commands import only_reads
 from remedis.server.connection import ReadOnlyServer
@@ -229,6 +229,7 @@ class Redis(DatabaseOperation[Sequence[ReadOnlyServer]]):
     def _require_gentle(self, context: PlanContext, keys: Sequence[bytes], *, is_read: bool) -> None:
         """Measure the keys, and raise Failure if they are so big that the command would stall the server.
 
+        The keys behind the patterns of SORT count too.
         For a read (`is_read`), also raise it if the reply is so big that the server might evict keys.
         """
         name = self._capitals[0]
@@ -244,7 +245,15 @@ class Redis(DatabaseOperation[Sequence[ReadOnlyServer]]):
                 )
         if not big_keys.are_gentle_together(self._capitals, measured):
             raise Failure(f"{name} is refused: its keys together are so big that it would stall the server. Use a loop")
-        reply = big_keys.most_bytes_read(self._capitals, measured) if is_read else 0
+        indirect = 0
+        if name in ("SORT", "SORT_RO") and (is_read or context.may_read_keys):
+            indirect = sort.bytes_behind_patterns(context, keys[0], [as_bytes(word) for word in self.command[2:]])
+        if indirect > big_keys.MOST_BYTES:
+            raise Failure(
+                f"{name} is refused: its patterns lead to keys of {format_size(indirect)}, and it would stall the "
+                "server. Read them in a loop"
+            )
+        reply = big_keys.most_bytes_read(self._capitals, measured) + indirect if is_read else 0
         if reply and reply > ByteBudget(context.keyspace).for_element(keys[0]):
             raise Failure(f"{name} is refused: a reply of {format_size(reply)} could make the server evict keys")
 
