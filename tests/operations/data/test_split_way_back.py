@@ -91,3 +91,11 @@ def test_a_target_that_has_grown_huge_is_not_carried_back_unasked(split, db):
     db.hset("u:1:a", mapping={f"part{number}": "x" * 100_000 for number in range(100)})
     assert "--allow-stall" in split("rollback", "--carry-back").result["message"]
     assert db.hstrlen(SOURCE, "1:a") < 100
+
+
+def test_a_field_that_a_carry_back_deletes_is_shown_as_deleted(split, db):
+    split("copy", *begin("string"))
+    split("cutover")
+    db.delete("u:1:a")
+    changes = split("rollback", "--carry-back").result["changes"]
+    assert [change["after"] for change in changes if change["subject"] == "1:a"] == [None]

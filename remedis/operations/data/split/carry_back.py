@@ -133,7 +133,10 @@ class CarryBack:
                 is_ours = state.row is not None and state.row.written != UNKNOWN
                 rows[state.name] = Row(fingerprint(value), expires_at, state.held_fingerprint if is_ours else UNKNOWN)
         self._journal.put(rows)
-        yield Changes(list(rows), "the field as it was", "its target's value")
+        if written := [name for name, row in rows.items() if row is not None]:
+            yield Changes(written, "the field as it was", "its target's value")
+        if deleted := [name for name, row in rows.items() if row is None]:
+            yield Changes(deleted, "the field as it was", None)
         yield Tally(carried_back=len(rows))
 
     def _field_expiries(self, states: Sequence[FieldState]) -> dict[bytes, int]:
