@@ -7,7 +7,7 @@ from remedis.core.errors import CommandError, Failure, NoSuchDatabase, Transient
 from remedis.inventory.fleet import Fleet
 from remedis.inventory.host import Host
 from remedis.keyspace.cluster import SLOTS, read_nodes, slot_of
-from remedis.keyspace.members import Member
+from remedis.keyspace.members import Member, replicas_in
 from remedis.keyspace.replication import ReplicaConfirmation
 from remedis.keyspace.topology import Shard, Topology, TopologyResolver
 from remedis.server.commands import key_of
@@ -123,6 +123,20 @@ class Router:
         """Return the last known primary of the key's slot, or the first primary if the slot has no owner."""
         return self._owners[slot_of(key) if self.is_cluster else 0]
 
+    def term_of(self, primary: ReadOnlyServer) -> str:
+        """Return a primary's term as of the last refresh. A server that a redirect has named since is asked now."""
+        return self.terms[self.primaries.index(primary)] if primary in self.primaries else _term_of(primary)
+
+    def require_same_term(self, primary: ReadOnlyServer) -> None:
+        """Ask a primary for its term, and raise TransientError if it has been a replica since the last refresh."""
+        if not is_same_term(self.term_of(primary), _term_of(primary)):
+            raise TransientError(f"{primary.endpoint.address} has been a replica meanwhile, and may have lost writes")
+
+    def has_lost_a_replica(self) -> bool:
+        """Ask the primary whether it has fewer replicas than at the last refresh. In a cluster, return False."""
+        known = () if self.is_cluster else self.topology.shards[0].replicas
+        return bool(known) and len(replicas_in(self.primaries[0].info("replication"))) < len(known)
+
     def route(self, commands: Sequence[Command], allow: Collection[str], send: Send) -> list[Any]:
         """Send each command to the primary of its key, follow MOVED and ASK, and return the replies in order.
 
@@ -174,6 +188,14 @@ class Router:
             if primary not in self._replication:
                 self._replication[primary] = ReplicaConfirmation(primary, [self.server(h) for h in shard.replicas])
             self._replication[primary].wait()
+
+
+def is_same_term(earlier: str, now: str) -> bool:
+    """Return whether a primary has neither restarted nor been promoted between two readings of its term.
+
+    A primary forgets whom it followed when it frees its backlog, after an hour without replicas. That loses no write.
+    """
+    return now in (earlier, earlier.partition(" ")[0])
 
 
 def _term_of(primary: ReadOnlyServer) -> str:

@@ -13,6 +13,7 @@ from remedis.framework.events import Step
 from remedis.framework.operation import Bound, Impact, Operation
 from remedis.keyspace.identity import KeyspaceIdentity, Match
 from remedis.keyspace.records import Records
+from remedis.keyspace.routing import is_same_term
 from remedis.state.plan import JobPlan, Plan, PlanSection
 
 
@@ -47,7 +48,9 @@ class Approval:
         After a restart or a failover it is None, since the work may be lost.
         """
         record = context.records.get(context.owner, f"done:{self.once}") if self.once else None
-        return record["run"] if record and record["run_ids"] == sorted(context.identity().run_ids) else None
+        if not record or record["run_ids"] != sorted(context.identity().run_ids):
+            return None
+        return record["run"] if all(map(is_same_term, record.get("terms", ()), _terms(context))) else None
 
     def note_done(self, context: PlanContext) -> None:
         """Record in the state folder that this run has done the subtask on these server processes, for `done_by`.
@@ -55,7 +58,7 @@ class Approval:
         Only a subtask that must not run twice, and so has a `once` name, is recorded.
         """
         if self.once and (run_ids := sorted(context.identity().run_ids)):
-            record = {"run": context.run.state.run_id, "run_ids": run_ids}
+            record = {"run": context.run.state.run_id, "run_ids": run_ids, "terms": _terms(context)}
             Records(context.run.state).put(context.owner, f"done:{self.once}", record)
 
     def pass_over(self, operation: Operation[Any], context: PlanContext) -> None:
@@ -167,3 +170,8 @@ def require_approved(step: Step[Any], context: PlanContext) -> None:
     if context.approved and (unlisted := set(items) - context.approved.listed(items, context.database)):
         listed = first_few([show(item) for item in sorted(unlisted)])
         raise Failure(f"stopped, since the approved plan does not have {listed}. Make a new plan.")
+
+
+def _terms(context: PlanContext) -> list[str]:
+    """Return the sorted terms of the primaries whose keys the job works on, or [] if it works on no keys."""
+    return sorted(context.keyspace.router.terms) if context.scope is Scope.KEYSPACE else []

@@ -10,6 +10,7 @@ from remedis.framework.context import PlanContext, Scope
 from remedis.framework.operation import Operation, Order
 from remedis.inventory.host import Host
 from remedis.keyspace.lock import Lock
+from remedis.runner.deposed import DeposedCheck
 from remedis.runner.job_planner import JobPlanner, JobSpec
 from remedis.state.history import UndoBy
 
@@ -23,6 +24,7 @@ class JobResources:
 
     lock: Lock | None
     undo_records: set[UndoBy] = field(default_factory=set)
+    deposed: dict[str, DeposedCheck] = field(default_factory=dict)  # by host; finding a Sentinel can take 2 s
     is_reused: bool = False
     context: PlanContext | None = None  # of the last job that used them
 

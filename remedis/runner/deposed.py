@@ -11,6 +11,7 @@ from remedis.framework.context import PlanContext
 from remedis.inventory.host import Host
 from remedis.keyspace.members import connect_to_sentinel
 from remedis.keyspace.replication import within
+from remedis.keyspace.routing import Router
 from remedis.server.connection import ReadOnlyServer
 from remedis.toolkit.groups.sentinels import Sentinel, greeting_sentinel, is_down, is_watched
 
@@ -20,34 +21,33 @@ _RECONNECT = 2.0  # seconds; Sentinel tries once a second
 class DeposedCheck:
     """Asks a Sentinel about a watched primary that has lost a replica or has none, which is how a deposed one looks."""
 
-    def __init__(self, context: PlanContext) -> None:
-        """Keep the job's context. No Sentinel is looked for until `require_primary` needs one."""
-        self._context = context
+    def __init__(self) -> None:
+        """Start with no Sentinel. None is looked for until `require_primary` needs one."""
         self._sentinel_host: Host | None = None
         self._has_given_up = False
         self._has_waited = False
 
-    def require_primary(self) -> None:
+    def require_primary(self, context: PlanContext) -> None:
         """Raise TransientError while Sentinel is about to make the keyspace's primary a replica.
 
         Sentinel is asked only if it watches the primary, and that has no replica or fewer than earlier in the job.
         Where the run has selected a Sentinel, reading the topology has asked it already.
         If no Sentinel can be asked, report a warning and go on.
         """
-        router = self._context.keyspace.router
+        router = context.keyspace.router
         shard, server = router.topology.shards[0], router.primaries[0]
         has_its_replicas = len(shard.replicas) >= max(1, router.most_replicas)
         if router.is_cluster or router.sentinels or has_its_replicas or self._has_given_up:
             return
         if not self._is_watched(server):
             return
-        if not (sentinel := self._read_sentinel()):
+        if not (sentinel := self._read_sentinel(router)):
             self._has_given_up = True
             message = (
                 "it lacks a replica, and its Sentinel could not be asked. If it has just been failed over, "
                 "its data is stale and changes to it are lost. List and select a Sentinel"
             )
-            self._context.report(Finding("sentinel-not-asked", "warning", shard.primary.name, message))
+            context.report(Finding("sentinel-not-asked", "warning", shard.primary.name, message))
             return
         run_id = server.about.get("run_id")
         names_another = bool(run_id) and sentinel.primary["runid"].decode() != run_id
@@ -67,9 +67,8 @@ class DeposedCheck:
         self._has_waited = True
         return within(_RECONNECT, lambda: is_watched(server))
 
-    def _read_sentinel(self) -> Sentinel | None:
+    def _read_sentinel(self, router: Router) -> Sentinel | None:
         """Find a Sentinel by its hello message on the primary, and return its view of the service, or None."""
-        router = self._context.keyspace.router
         with suppress(Failure):
             primary = router.topology.shards[0].primary
             for _ in range(2):  # the end of a failover starts Sentinel's wait for its next greeting anew

@@ -16,7 +16,6 @@ from remedis.core.units import format_duration
 from remedis.framework.context import ApplyContext, PlanContext, Scope
 from remedis.framework.events import Bookkeeping, Effect, Event, Pause, Progress, Step
 from remedis.framework.operation import Impact, Operation, PlanAgain
-from remedis.keyspace.keyspace import ReadOnlyKeyspace
 from remedis.keyspace.records import Records
 from remedis.runner.approval import Approval, require_approved
 from remedis.runner.connections import JobResources
@@ -76,7 +75,7 @@ class Job:
         self._lock = resources.lock
         self._undo_records = resources.undo_records
         self._is_in_loop = resources.is_reused
-        self._deposed: dict[ReadOnlyKeyspace, DeposedCheck] = {}
+        self._deposed = resources.deposed
         context.job.require_primary = self._require_primary_of
         self._started = False
         self._faults = self._steps_taken = 0
@@ -234,16 +233,19 @@ class Job:
         began = time.monotonic()
         scans = self._context.keyspace.router.scans if rechecks else 0
         try:
-            self._require_primary()
+            if not self._is_in_loop:  # the previous item has just looked
+                self._require_primary()
             with self._turn():
                 self._pass()
-            # A named key is found wherever it has moved, and the next item of a loop would notice a failover.
+            # A named key is found wherever it has moved. After a failover, the old primary lacks a replica or refuses.
             if rechecks and self._is_in_loop and self._context.keyspace.router.scans == scans:
-                rechecks = time.monotonic() - began > _SKIP_RECHECK_BELOW
+                was_slow = time.monotonic() - began > _SKIP_RECHECK_BELOW
+                rechecks = was_slow or self._context.keyspace.router.has_lost_a_replica()
             if rechecks and self._has_moved(fingerprint, terms, changed=self._recorder.changes > changes):
                 self._take_lock()
                 return _KEEPS_MOVING
-            self._require_primary()
+            if rechecks:
+                self._require_primary()
             if not self._check:
                 for event in self._operation.verify(self._context):
                     self._handle(event, planning=True)
@@ -268,14 +270,13 @@ class Job:
 
     def _require_primary(self) -> None:
         """Raise TransientError if a task on a whole keyspace would use a primary that Sentinel has replaced."""
-        # Finding a Sentinel can take two seconds, so only the first item of a loop does it.
-        if self._behaviour.scope is Scope.KEYSPACE and not self._is_in_loop:
+        if self._behaviour.scope is Scope.KEYSPACE:
             self._require_primary_of(self._context)
 
     def _require_primary_of(self, side: PlanContext) -> None:
         """Raise TransientError if Sentinel has replaced the primary of this side's keyspace. A check asks nobody."""
         if not self._check:
-            self._deposed.setdefault(side.keyspace, DeposedCheck(side)).require_primary()
+            self._deposed.setdefault(side.host.name, DeposedCheck()).require_primary(side)
 
     def _turn(self) -> AbstractContextManager[None]:
         """Return a context manager that waits for the lock named by the task's `turn_name`, if any, and holds it."""

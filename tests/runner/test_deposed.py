@@ -1,11 +1,14 @@
 """A run that names a server, and no Sentinel, does not leave its work on a primary that Sentinel has replaced."""
 
+import json
+import signal
+
 import pytest
 
 from remedis.sandbox.incidents import load_small_keys
 from remedis.sandbox.servers import wait_until
 from tests.support.cleanup import hold_midway, run
-from tests.support.cli import finish
+from tests.support.cli import finish, start
 from tests.support.servers import await_replicas, client
 
 pytestmark = pytest.mark.slow
@@ -89,3 +92,43 @@ def test_a_backup_is_of_the_new_primary(sandbox, tmp_path):
     fail_over(sentinel, others).call("SET", "new", 1)
     outcome = run("backup", primary, "--into", tmp_path / "backups", "--allow-fork")
     assert outcome.result["counts"]["saved_keys"] == 1
+
+
+def test_following_ends_on_the_new_primary_of_its_source(sandbox, server, db):
+    primary, others, sentinel = watched_pair(sandbox)
+    primary.call("SET", "old", 1)
+    words = ("--to", server.url, "--match", "*", "--follow", "--until-quiet", "3s", "--yes", "--json")
+    process = start("copy", "--url", primary.url, *words)
+    wait_until(lambda: db.exists("old"), "it follows")
+    fail_over(sentinel, others).call("SET", "new", 1)
+    assert finish(process).code == 0
+    assert db.exists("new")
+
+
+def loop_across_a_failover(sandbox, tmp_path, step):
+    """Run a step for 300 keys, and fail over after the first ten. Return the outcome and the new primary."""
+    primary, others, sentinel = watched_pair(sandbox)
+    keys = [f"k{number}" for number in range(300)]
+    client(primary).mset(dict.fromkeys(keys, 1))
+    await_replicas(primary)
+    playbook = tmp_path / "loop.yml"
+    playbook.write_text(json.dumps([{"hosts": "all", "tasks": [{**step, "loop": keys}]}]))
+    process = start("play", playbook, "--url", primary.url, "--yes", "--json")
+    wait_until(lambda: not others[0].call("EXISTS", "k9"), "ten items are done")
+    process.send_signal(signal.SIGSTOP)
+    try:
+        promoted = fail_over(sentinel, others)
+    finally:
+        process.send_signal(signal.SIGCONT)
+    return finish(process), promoted
+
+
+def test_a_loop_goes_on_with_the_new_primary(sandbox, tmp_path):
+    outcome, promoted = loop_across_a_failover(sandbox, tmp_path, {"delete": {"key": "{{ item }}"}})
+    assert outcome.code == 0, outcome.text
+    assert promoted.call("DBSIZE") == 0
+
+
+def test_a_command_that_only_the_old_primary_has_run_fails(sandbox, tmp_path):
+    outcome, promoted = loop_across_a_failover(sandbox, tmp_path, {"redis": {"command": ["DEL", "{{ item }}"]}})
+    assert outcome.code == 1 or promoted.call("DBSIZE") == 0

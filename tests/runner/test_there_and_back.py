@@ -4,11 +4,18 @@ import pytest
 
 from remedis.sandbox.incidents import load_small_keys
 from remedis.sandbox.servers import HOST, wait_until
-from tests.support.cleanup import hold_midway, load_list
+from tests.support.cleanup import hold_midway, load_list, numbers, run
 from tests.support.cli import finish
 from tests.support.servers import client
 
 KEYS = 20_000
+
+
+def go_back(primary, earlier):
+    """Have the primary sync from `earlier`, and promote it again."""
+    primary.call("REPLICAOF", HOST, earlier.port)
+    wait_until(lambda: client(primary).info("replication")["master_link_status"] == "up", "it has synced")
+    primary.call("REPLICAOF", "NO", "ONE")
 
 
 def run_across_a_loss(sandbox, primary, pause_file, *words):
@@ -16,9 +23,7 @@ def run_across_a_loss(sandbox, primary, pause_file, *words):
     earlier = sandbox.replica(primary)
     earlier.call("REPLICAOF", "NO", "ONE")
     process = hold_midway(primary, pause_file, *words)
-    primary.call("REPLICAOF", HOST, earlier.port)
-    wait_until(lambda: client(primary).info("replication")["master_link_status"] == "up", "it has synced")
-    primary.call("REPLICAOF", "NO", "ONE")
+    go_back(primary, earlier)
     pause_file.unlink()
     return finish(process)
 
@@ -47,3 +52,23 @@ def test_copies_that_were_lost_are_made_again(sandbox, server, tmp_path, flags):
     outcome = run_across_a_loss(sandbox, target, tmp_path / "pause", *words)
     assert outcome.code == 0, outcome.text
     assert target.call("DBSIZE") == KEYS // 4
+
+
+def test_restored_elements_that_were_lost_are_pushed_again(sandbox, server, db, tmp_path):
+    load_list(server, KEYS)
+    run("trim", server, "--key", "log", "--keep-last", 10, "--archive", tmp_path / "archive")
+    words = ("restore", "--url", server.url, "--archive", tmp_path / "archive")
+    outcome = run_across_a_loss(sandbox, server, tmp_path / "pause", *words)
+    assert outcome.code == 0, outcome.text
+    assert db.lrange("log", 0, -1) == numbers(0, KEYS)
+
+
+def test_an_undo_that_was_lost_is_done_again(sandbox, server, db, tmp_path):
+    load_list(server, 1000)
+    deletion = run("delete", server, "--key", "log", "--archive", tmp_path / "archive").json["run"]
+    earlier = sandbox.replica(server)
+    earlier.call("REPLICAOF", "NO", "ONE")
+    assert run("undo", server, deletion).code == 0
+    go_back(server, earlier)
+    assert run("undo", server, deletion).code == 0
+    assert db.llen("log") == 1000

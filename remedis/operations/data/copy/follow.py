@@ -43,7 +43,7 @@ _Place = tuple[int, bytes]  # a database of the source, and a key
 
 
 class _Processes(list[str]):
-    """The run ids of the target's primaries."""
+    """The terms of the target's primaries."""
 
 
 class Follow:
@@ -141,6 +141,7 @@ class _Follower:
                 if verdict := (yield from self._conclude()):
                     self._sources.compared_after[name] = last_change
             if self._is_in_sync and self._sources.are_compared([name, *self._context.run.overlapping_jobs]):
+                self._require_same_servers()  # once it has ended, it is not begun again
                 yield from verdict
                 return
             yield Pause(0, self._state_in_words)
@@ -444,13 +445,18 @@ class _Follower:
             self._look_at_servers()
             self._looked_around_at = time.monotonic()
 
-    def _look_at_servers(self) -> None:
-        """Raise PlanAgain if either side's servers have changed. Switch from scans to streams if that works now."""
+    def _require_same_servers(self) -> None:
+        """Read both topologies. Raise PlanAgain if one has changed, or TransientError during a Sentinel's failover."""
         keyspace = self._context.keyspace
         before = keyspace.router.fingerprint
         keyspace.router.refresh()
         if self._sides.refresh() or keyspace.router.fingerprint != before:
             raise PlanAgain
+        self._context.job.require_primary(self._context)  # a replaced source looks quiet
+
+    def _look_at_servers(self) -> None:
+        """Raise PlanAgain if either side's servers have changed. Switch from scans to streams if that works now."""
+        self._require_same_servers()
         if not (self._feeds or self._pass):
             try:
                 self._attach([])

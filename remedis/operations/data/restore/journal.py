@@ -11,6 +11,7 @@ from remedis.core.text import show
 from remedis.framework.context import PlanContext
 from remedis.keyspace.identity import KeyspaceIdentity
 from remedis.keyspace.identity_index import claim_record_id, create_index, find_record_id
+from remedis.keyspace.routing import is_same_term
 from remedis.state.folder import State
 from remedis.toolkit.keys.removal.archive_sources import member_names
 
@@ -44,7 +45,7 @@ class RestorePoint:
     length: int = 0  # of the list before that push
     created: bool = False
     done: bool = False
-    run_id: str = ""  # of the key's primary; under another one, confirmed writes may be lost
+    term: str = ""  # of the key's primary, in the column run_id; in another term, confirmed writes may be lost
     base: int | None = None  # the list's length without the restored elements
 
 
@@ -128,12 +129,12 @@ class RestoreJournal:
         return next((RestorePoint(*row[4:]) for row in rows if self._is_this_keyspace(row[3])), None)
 
     def is_current(self, entry: ArchivedKey, mark: RestorePoint) -> bool:
-        """Return whether the key's primary is the same server process as when the mark was saved."""
-        return mark.run_id in self._identity.run_ids and mark.run_id == self._run_id(entry)
+        """Return whether the key's primary has neither restarted nor changed its role since the mark was saved."""
+        return mark.term.partition(" ")[0] in self._identity.run_ids and is_same_term(mark.term, self._term(entry))
 
     def save(self, entry: ArchivedKey, mark: RestorePoint) -> None:
-        """Commit `mark` as the key's restore point, after setting its `run_id` to that of the key's primary."""
-        mark.run_id = self._run_id(entry)
+        """Commit `mark` as the key's restore point, after setting its `term` to that of the key's primary."""
+        mark.term = self._term(entry)
         with self._database:
             if not self._identity_saved:
                 self._id = claim_record_id(self._database, self._identity, self._keyspace)
@@ -141,9 +142,9 @@ class RestoreJournal:
             self._database.execute(f"REPLACE INTO restored VALUES ({','.join('?' * len(row))})", row)
         self._identity_saved = True
 
-    def _run_id(self, entry: ArchivedKey) -> str:
-        """Return the run id of the primary that serves a key."""
-        return self._keyspace.primary_of(entry.key).about.get("run_id", "")
+    def _term(self, entry: ArchivedKey) -> str:
+        """Return the term of the primary that serves a key: its run id, and whom it followed before a promotion."""
+        return self._keyspace.router.term_of(self._keyspace.primary_of(entry.key))
 
 
 def create_journal(state: State) -> None:

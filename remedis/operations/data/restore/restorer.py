@@ -87,6 +87,7 @@ class Restorer:
                 continue
             batch = self.reader.batch(part)
             for items in self._checked_batches(entry.key, in_push_order(batch)[start:]):
+                keyspace.router.require_same_term(keyspace.primary_of(entry.key))  # else the list could get a gap
                 mark.in_flight = len(items)
                 mark.length = length
                 self.journal.save(entry, mark)

@@ -22,6 +22,7 @@ from remedis.framework.views import Layout
 from remedis.inventory.host import Host
 from remedis.keyspace.members import mode_of, replicas_in
 from remedis.keyspace.replication import within
+from remedis.keyspace.routing import is_same_term
 from remedis.operations.runs.redis import big_keys, rules, sort
 from remedis.operations.runs.redis.words import as_bytes, as_word, number_at, without_values
 from remedis.server.commands import only_reads
@@ -43,6 +44,10 @@ def _words(given: object) -> tuple[str, ...]:
     if not isinstance(words, list | tuple) or not words:
         raise ValueError("expected a list, such as [GET, mykey]")
     return tuple(as_written(word) for word in words)
+
+
+class _SentTo(list[str]):
+    """The terms of the primaries that a job has sent its write to."""
 
 
 class Redis(DatabaseOperation[Sequence[ReadOnlyServer]]):
@@ -112,7 +117,11 @@ class Redis(DatabaseOperation[Sequence[ReadOnlyServer]]):
 
         A write to a key that redis_protect covers is not sent. If it names other keys too, that is a Failure.
         The server is asked which keys the command names, and they are measured unless their size does not matter.
+        Also raise Failure if a write to keys has been sent, and their primary has since restarted or been replaced.
         """
+        sent_to = context.job.kept(_SentTo)
+        if not all(any(is_same_term(term, now) for now in context.keyspace.router.terms) for term in sent_to):
+            raise Failure(f"{self._label} may be lost, since its primary has just been replaced. It is not sent again")
         keys = self._keys(context)
         writes = self.behaviour.impact is Impact.REMOVES
         if writes and context.scope.has_keyspace and context.protected and not keys and self._capitals[0] != "PUBLISH":
@@ -134,6 +143,8 @@ class Redis(DatabaseOperation[Sequence[ReadOnlyServer]]):
             yield Finding("writes-not-covered", "warning", "WAITAOF", message)
         if writes:
             yield Step(servers, [Change(self._label, None, "sent")], idempotent=False, once="sent")
+            if keys and not sent_to:
+                sent_to += map(context.keyspace.router.term_of, servers)
         else:
             yield from self._report([self._read(server) for server in servers])
 
