@@ -99,6 +99,16 @@ def test_a_change_of_policy_is_named_as_no_cure_for_lfu(sandbox):
     assert "Changing the policy" in run("delete", server, *IDLE).findings["idle-unknown"]["message"]
 
 
+@pytest.mark.parametrize("on_replica", [False, True])
+def test_a_policy_that_notes_only_writes_cannot_vouch_for_a_key(sandbox, server, on_replica):
+    reader = sandbox.replica(server) if on_replica else server
+    if reader.client.pipeline([("CONFIG", "SET", "maxmemory-policy", "allkeys-lrm")], allow=("ERR",)) != [b"OK"]:
+        pytest.skip("this server has no LRM policy")
+    idle_strings(server, "a")
+    assert "allkeys-lrm" in run("delete", server, *IDLE, "--trust-idle").findings["idle-unknown"]["message"]
+    assert left(client(server)) == ["a"]
+
+
 def test_a_former_lfu_policy_is_named_as_a_blind_spot(server):
     idle_strings(server, "a")
     assert "LFU" in run("delete", server, *IDLE, "--check").findings["idle-blind-spot"]["message"]

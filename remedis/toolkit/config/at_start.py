@@ -153,7 +153,8 @@ def skipped_transactions(files: ConfigFiles, server: ReadOnlyServer) -> Iterator
     if vocabulary.categories and skips_writes_in_its_aof(server, needed, given):
         yield Harm(
             f"{server.release} loads its AOF as the user default, which may not write every key, so it would skip "
-            "transactions and scripts. Run ACL SETUSER default ~* +@write +select, and save that. The user can stay off"
+            "transactions and scripts. Run ACL SETUSER default ~* +@write +select (and alldbs, if it has a db= rule), "
+            "and save that. The user can stay off"
         )
 
 

@@ -79,10 +79,12 @@ def skips_writes_in_its_aof(
     """Return whether a server would skip writes in its AOF, once its default user has `after` in place of `before`.
 
     With `turns_aof_on`, the AOF counts as on even if it is off now.
-    That needs an AOF, a release that loads it as that user, and a right to write in `before` that `after` lacks.
+    That needs an AOF, a release that loads it as that user, and a key, database or write that only `before` allows.
     """
     writes = {"+@all", "+select", *(f"+{command}" for command in before.vocabulary.categories.get("@write", ()))}
-    loses_writes = any(rule[0] in "~%(" or rule in writes for rule in after.lacks(before))
+    loses_writes = any(
+        rule.startswith(("~", "%", "(", "alldbs", "db=")) or rule in writes for rule in after.lacks(before)
+    )
     if not (loses_writes and _loads_aof_as_default(server.release)):
         return False
     return turns_aof_on or server.info("persistence")["aof_enabled"] == "1"

@@ -241,6 +241,17 @@ def test_the_default_user_keeps_the_rights_that_loading_the_aof_needs(sandbox):
     assert server.call("DBSIZE") == 2
 
 
+@pytest.mark.parametrize("rule", ["db=0", "resetdbs"])
+def test_the_default_user_keeps_the_databases_of_the_aof(sandbox, rule):
+    server = sandbox.server("appendonly yes", f"user ops on >{OLD} {EVERYTHING}")
+    if server.client.pipeline([("ACL", "SETUSER", "ops", "alldbs")], allow=("ERR",)) != [b"OK"]:
+        pytest.skip("this server has no rights by database")
+    server.variables |= {"redis_username": "ops", "redis_password": OLD}
+    outcome = run(sandbox, [server], {"default": {"passwords": [server.password], "rules": f"~* &* +@all {rule}"}})
+    assert "loads its AOF" in outcome.text
+    assert outcome.code == 1
+
+
 @pytest.mark.any_server
 def test_it_names_the_clients_of_a_user_that_it_would_remove(sandbox):
     server = sandbox.server(f"user gone on >{OLD} +@all")

@@ -51,8 +51,8 @@ def require_loadable_aof(server: ReadOnlyServer, changes: Sequence[Change]) -> N
     if _would_skip(server, changes, "~* +@write -@dangerous", if_hidden="~* +@all"):
         raise Failure(
             f"{server.release} loads its AOF as the user default, which may not write every key, so a restart would "
-            "skip transactions and scripts; nothing was changed. Run ACL SETUSER default ~* +@write +select, and save "
-            "that. The user can stay off"
+            "skip transactions and scripts; nothing was changed. Run ACL SETUSER default ~* +@write +select (and "
+            "alldbs, if it has a db= rule), and save that. The user can stay off"
         )
 
 

@@ -21,6 +21,15 @@ from remedis.toolkit.keys.allocator import has_forked
 from remedis.toolkit.keys.reading.round_trips import ask_each
 
 _IDLE_TIME, _REFCOUNT = ("OBJECT", "IDLETIME"), ("OBJECT", "REFCOUNT")
+# Under these, every read resets a key's idle time. LFU keeps no such time, and Redis's LRM notes only writes.
+_POLICIES_THAT_NOTE_READS = (
+    "noeviction",
+    "allkeys-lru",
+    "volatile-lru",
+    "allkeys-random",
+    "volatile-random",
+    "volatile-ttl",
+)
 _CLOCK_ERROR = 1.2  # seconds: idle times are whole seconds, by a clock that is set ten times a second
 _SHARED = (
     "hold small integers, which this server shares between keys, with one idle time for all. Under an LRU policy "
@@ -34,7 +43,7 @@ _UNSEEN_READS = Finding(
     "--idle",
     "a key looks idle if it is only checked, by EXISTS, TTL or TYPE, or only read from a client's own cache. "
     "Use --exclude for such keys, as bans and revoked tokens are. "
-    "If a server has left an LFU policy within --idle, any key can look idle",
+    "If a server has left an LFU or LRM policy within --idle, any key can look idle",
 )
 
 
@@ -166,7 +175,7 @@ class IdleCheck:
     def _obstacle(self, primary: ReadOnlyServer) -> Finding | None:
         """Return the finding that no key of this primary can be called idle, or None.
 
-        The causes are a replica that cannot be asked, an LFU policy, and a promotion that may be recent.
+        The causes are a replica that cannot be asked, an LFU or LRM policy, and a promotion that may be recent.
         The first call for a primary connects to its replicas, and keeps those connections and the answer.
         """
         address = primary.endpoint.address
@@ -182,17 +191,17 @@ class IdleCheck:
         return self._obstacles[address]
 
     def _blind_spot(self, primary: ReadOnlyServer, replicas: list[ReadOnlyServer]) -> str | None:
-        """Return why the idle times cannot be trusted (an LFU policy, or a promotion that may be recent), or None.
+        """Return why the idle times cannot be trusted (the eviction policy, or a recent promotion), or None.
 
         Also note the servers whose idle times may come from a dump, and report those that started recently.
         """
         policies = {server: Memory.of(server).policy for server in (primary, *replicas)}
         under_lru = any(policy.endswith("lru") for policy in policies.values())
         for server, policy in policies.items():
-            if policy.endswith("lfu"):
+            if policy not in _POLICIES_THAT_NOTE_READS:
                 return (
-                    f"{server.endpoint.address} keeps no idle times under {policy}. Changing the policy makes keys "
-                    f"in use look idle, so wait {format_duration(self._seconds)} after such a change"
+                    f"{server.endpoint.address} does not note the time of a read under {policy}. Changing the policy "
+                    f"makes keys in use look idle, so wait {format_duration(self._seconds)} after such a change"
                 )
             if server is not primary or not self._trust_promoted:
                 self._note_short_watch(server, is_primary=server is primary, under_lru=under_lru)
