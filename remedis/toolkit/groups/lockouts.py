@@ -134,8 +134,9 @@ def _replica_problem(follower: Member, new: Mapping[str, str], target: _Target) 
     """
     old = {name: follower.server.setting(name) if follower.connection else None for name in LOGIN_SETTINGS[1:]}
     username, password = (new.get(name, old[name]) for name in LOGIN_SETTINGS[1:])
+    needs = _replica_needs(follower, target.member)
     if password is None:
-        losses = (target.loss(name, None, _REPLICA_NEEDS) for name in target.users_with("psync"))
+        losses = (target.loss(name, None, needs) for name in target.users_with("psync"))
         lost = next(filter(None, losses), None)
         return lost and f"it does not show its masterauth, and may need {lost}"
     if old["masterauth"] is not None and refused_login(target.before, old["masteruser"], old["masterauth"]):
@@ -143,8 +144,15 @@ def _replica_problem(follower: Member, new: Mapping[str, str], target: _Target) 
     if problem := refused_login(target.after, username, password):
         return problem
     was = (old["masterauth"] and old["masteruser"]) or DEFAULT_USER
-    lost = target.describe_lost_right((password and username) or DEFAULT_USER, _REPLICA_NEEDS, was=was)
+    lost = target.describe_lost_right((password and username) or DEFAULT_USER, needs, was=was)
     return lost and f"it needs {lost}"
+
+
+def _replica_needs(follower: Member, primary: Member) -> str:
+    """Return the commands that a follower sends to replicate. SYNC is one if both have Valkey's dual channel on."""
+    reachable = (member.server for member in (primary, follower) if member.connection)
+    is_dual = all(server.setting("dual-channel-replication-enabled") == "yes" for server in reachable)
+    return f"{_REPLICA_NEEDS} sync" if is_dual else _REPLICA_NEEDS
 
 
 def _sentinel_lockouts(context: PlanContext, group: Group, target: _Target) -> Iterator[str]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from remedis.toolkit.keys.transfer.feed import named_elements
+from remedis.toolkit.keys.transfer.feed import flushes_a_slot, named_elements
 
 # Their only key is the first argument. Of any other command, each argument may be a key: one too many costs a look.
 _ON_ONE_KEY = frozenset(
@@ -43,7 +43,7 @@ def changes_of(
     """Return the changes that one command of the replication stream may make to the chosen keys.
 
     `db` is the stream's database, if known. `covers` tells whether a database is followed, and `chosen` filters names.
-    Raise Flushed if the command empties or swaps a database that is followed.
+    Raise Flushed if the command empties or swaps a database that is followed, or empties a slot.
     Each KeyChange has the database, the key, whether any part of it may have changed, and else the field or member, if
     the command names one.
     """
@@ -53,6 +53,8 @@ def changes_of(
         raise Flushed(name.decode())
     if name == b"SWAPDB" and any(covers(int(word)) for word in command[1:]):
         raise Flushed(name.decode())
+    if flushes_a_slot(command):
+        raise Flushed("CLUSTER FLUSHSLOT")
     if name in (b"MOVE", b"COPY"):
         return [KeyChange(None, key, True) for key in chosen(list(command[1:3]))]
     if name in _ON_NO_KEY or not is_here:

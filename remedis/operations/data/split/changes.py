@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from remedis.toolkit.keys.transfer.feed import named_elements
+from remedis.toolkit.keys.transfer.feed import flushes_a_slot, named_elements
 
 _EMPTYING = {b"FLUSHALL", b"FLUSHDB", b"SWAPDB"}
 _ACROSS_DATABASES = {b"FLUSHALL", b"SWAPDB", b"MOVE", b"COPY"}
@@ -23,4 +23,6 @@ def changes_in(key: bytes, db: int, command: Sequence[bytes], selected: int | No
 
     `selected` is the stream's database. While that is None it counts as `db`: a field too many only costs a read.
     """
+    if flushes_a_slot(command):
+        return None
     return changed_fields(command, key) if selected in (None, db) or command[0].upper() in _ACROSS_DATABASES else ()

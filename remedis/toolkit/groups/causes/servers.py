@@ -28,7 +28,7 @@ _SYNC_FAULTS = {
     "Write error or short write": "it cannot write the dump. Make room on its disk",
     "Failed trying to load": "it cannot load the dump. Give it the modules of its primary",
     "SSL routines": "its TLS handshake fails. See to its tls-replication and its certificates",
-    "NOPERM": "its masteruser may not replicate. Give that user +psync +replconf +ping",
+    "NOPERM": "its masteruser may not replicate. Give that user +psync +replconf +ping, and +sync for a dual channel",
 }
 
 

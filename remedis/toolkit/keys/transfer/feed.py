@@ -48,6 +48,11 @@ def named_elements(command: Sequence[bytes]) -> tuple[Sequence[bytes], Sequence[
     return None
 
 
+def flushes_a_slot(command: Sequence[bytes]) -> bool:
+    """Return whether this is Valkey's CLUSTER FLUSHSLOT, which empties a slot in every database and names no key."""
+    return command[0].upper() == b"CLUSTER" and command[1].upper() == b"FLUSHSLOT"
+
+
 def attach(
     primary: ReadOnlyServer, replica: Host | None, saved: Iterable[StreamPosition]
 ) -> tuple[ReplicationStream, bool]:

@@ -8,11 +8,11 @@ from remedis.framework.context import PlanContext
 from remedis.server.connection import ReadOnlyServer
 
 # No counter names the database, so a flush of another one counts too.
-FLUSHES = ("flushall", "flushdb", "swapdb")
+FLUSHES = ("flushall", "flushdb", "swapdb", "cluster|flushslot")
 
 
 def flushes_of(server: ReadOnlyServer) -> Counter[str]:
-    """Return how often a server has run each command that empties or replaces a database."""
+    """Return how often a server has run each command that empties or replaces a database, or empties a slot."""
     calls = server.command_calls()
     return Counter({command: calls[command] for command in FLUSHES if command in calls})
 
@@ -24,12 +24,13 @@ class FlushWatch:
         self._before: dict[str, Counter[str]] = {}
 
     def look(self, target: PlanContext) -> Iterator[Finding]:
-        """Yield a critical finding if a target's primary has run FLUSHALL, FLUSHDB or SWAPDB since the first call.
+        """Yield a critical finding if a target's primary has run one of the FLUSHES since the first call.
 
         The first call only notes the counts. In a check it does nothing.
         """
         for primary in () if target.run.check else target.keyspace.primaries:
             flushes = flushes_of(primary)
             for command in flushes - self._before.setdefault(primary.link.run_id, flushes):
-                message = f"has run {command.upper()} meanwhile, so keys that were written may be gone. Run again"
+                name = command.upper().replace("|", " ")
+                message = f"has run {name} meanwhile, so keys that were written may be gone. Run again"
                 yield Finding("flushed", "critical", target.host.name, message)
