@@ -68,6 +68,8 @@ def test_the_shares_are_those_of_the_time_and_not_of_the_calls(sandbox, server, 
     ids=["by size", "by gaps"],
 )
 def test_a_heavy_and_a_light_client_with_the_same_command(sandbox, server, heavy, light):
+    for number in range(5):  # on a quick machine, reading 3,000 members is lost in the noise of the gaps
+        fill(server, ("ZADD", f"rank:{number}"), 20_000, lambda member: (member, b"user:%d" % member))
     keep_sending(sandbox, server, "heavy", five(*heavy) * 4)
     keep_sending(sandbox, server, "light", five(*light) * 10, 0.002)
     outcome = top(server.url)
