@@ -253,7 +253,10 @@ class Attribution:
 
 
 def heaviest(usages: Sequence[Usage]) -> Usage | None:
-    """Return the usage of the source that takes the most time, summed over its machines, or None if none takes any."""
+    """Return the usage of the source that takes the most time, summed over its machines, or None if none takes any.
+
+    A source is one client's use of one command on one family of keys.
+    """
     totals: dict[Source, Usage] = {}
     for usage in usages:
         source = usage.source._replace(machine="")

@@ -214,7 +214,7 @@ class Reconciler:
     def _delete_orphans(self, source: Source, progress: Progress) -> Iterator[Event]:
         """Delete the targets whose fields are in neither the source nor the journal, where `removable_orphans` allows.
 
-        Raise Failure if that would delete too many.
+        Yield the progress and the deletions. Raise Failure if that would delete too many.
         """
         if orphans := (yield from removable_orphans(self._split, source)):
             self.limit.require(source, len(orphans), self.limit.require_intact(source))

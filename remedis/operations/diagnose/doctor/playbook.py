@@ -77,7 +77,7 @@ def _holds_a_secret(value: object) -> bool:
 
 
 def _plain(value: object) -> object:
-    """Return a value for YAML, with key names as text."""
+    """Return a value that YAML can hold: bytes, such as Redis key names, become text, also inside lists."""
     if isinstance(value, list):
         return [_plain(item) for item in value]
     return show(value) if isinstance(value, bytes) else value

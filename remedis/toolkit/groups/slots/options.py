@@ -34,7 +34,7 @@ class RebalanceOptions(Options):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        """Raise ValueError for --prefer without --repair, and for --drain with it."""
+        """Raise ValueError for --prefer without --repair, and for --drain with --repair."""
         if self.prefer and not self.repair:
             raise ValueError("--prefer goes with --repair")
         if self.repair and self.drain:
