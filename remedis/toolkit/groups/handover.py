@@ -438,7 +438,10 @@ def send_clients_away(context: ApplyContext, old_primary: Member) -> list[Findin
 
 
 def disconnect_subscribers(context: ApplyContext, member: Member) -> int:
-    """Disconnect a server's pub/sub clients, and return how many there were. The fleet's own and ours are spared."""
+    """Disconnect a server's pub/sub clients, and return how many there were.
+
+    Sentinels, replication links and remedis's own connections are spared.
+    """
     server = context.writable(member.server)
     # By id, since our lock is a subscription too.
     clients = read_clients(server, allow_stall=True)

@@ -37,6 +37,7 @@ class Patch:
         """Update the target's key in place: the named elements or a stream's entries and groups, and then its TTL.
 
         Return False if that cannot be done, and the key must be copied whole.
+        It waits until the replicas have the writes.
         """
         if not is_among(self._held.expires_at, [self._expires_at]):  # someone else has set it
             return False

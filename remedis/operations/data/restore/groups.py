@@ -73,6 +73,7 @@ def restore_group(work: GroupRestore, restore: RestoreContext, keyspace: Keyspac
 
     Yield progress, and a warning for pending entries whose messages are gone.
     Raise Failure before a batch that would not fit below maxmemory.
+    It waits until the replicas have the writes.
     """
     key = work.entry.key
     name = work.group["name"]

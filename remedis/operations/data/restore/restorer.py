@@ -41,6 +41,7 @@ class Restorer:
 
         A stream also gets its consumer groups. A key that the restore has created also gets its TTL.
         Yield progress, and a finding if the key has lost elements meanwhile.
+        It waits until the replicas have the writes, before it marks the key.
         """
         entry, kind = work.entry, work.entry.parts[0].type
         if kind == "list":
@@ -66,6 +67,7 @@ class Restorer:
 
         A push is not safe to repeat, so each is recorded in the journal before and after it is sent.
         It goes on from `work.mark`, updates that and `work.added`, and yields progress after each push.
+        It waits until the replicas have the writes.
         """
         entry = work.entry
         mark = work.mark
@@ -102,6 +104,7 @@ class Restorer:
 
         Yield progress, and a warning if the server cannot set the TTLs of a hash's fields.
         `work.added` and `work.passed` are kept up to date, so that a retry goes on from there.
+        A stream takes only the entries above its last id.
         """
         entry = work.entry
         kind = work.entry.parts[0].type

@@ -147,6 +147,7 @@ class Reconciler:
         Fields that were not written are added to `raced`, for another look.
         Yield the changes and `progress`. Raise Failure if memory is short, or a value would stall a server.
         A batch is skipped while `may_write` returns False.
+        It waits until the replicas have the writes.
         """
         self._require_room([(state.cell, size_of(state.cell.content), size_of(state.held)) for state in states])
         max_bytes = self.comparer.targets.batch_bytes(state.cell.place.key for state in states)
@@ -357,6 +358,7 @@ class Reconciler:
 
         Such a target must not expire by our old TTL once the source's has been extended or removed.
         Raise PlanAgain if one keeps that TTL, as a busy key can where WATCH must replace scripts.
+        It waits until the replicas have the writes.
         """
         given = {}
         for state in states:
@@ -420,6 +422,7 @@ class Reconciler:
 
         Append to `failed_so_far` the fields whose targets exist by now. Yield `progress` and the changes.
         Raise Failure if memory is short, or a value would stall a server.
+        It waits until the replicas have the writes.
         """
         keys = new.page.keys
         rows = new.rows

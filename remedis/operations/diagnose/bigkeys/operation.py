@@ -103,7 +103,10 @@ class Bigkeys(Operation[Download], KeyFilters):
         return Layout.OVERVIEW
 
     def prepare(self, run: Run, hosts: Sequence[Host]) -> None:
-        """Read --owners, and refuse a bad --csv, --html or --notify before any scan. Prepare the state folder too."""
+        """Read --owners, and refuse a bad --csv, --html or --notify before any scan.
+
+        Except in a check, it also creates the state folder if that is missing.
+        """
         run.opened(open_owners, self.owners)
         check_destination("--csv", self.csv)
         check_destination("--html", self.html)

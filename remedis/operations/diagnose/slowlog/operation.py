@@ -75,7 +75,7 @@ class Slowlog(Operation[PassOn]):
         return Layout.OVERVIEW
 
     def prepare(self, run: Run, hosts: Sequence[Host]) -> None:
-        """Check where the entries and the notices are to go, and that the state folder can be written."""
+        """Refuse a bad --ndjson path or --notify URL. Except in a check, create the state folder if it is missing."""
         check_destination("--ndjson", self.ndjson)
         notices.check_urls(self.notify)
         if not run.check:
