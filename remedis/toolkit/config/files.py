@@ -173,7 +173,7 @@ class ConfigFiles:
         for goal in goals:
             if broken:
                 edit.obstacles[goal.name] = f"the server would not start with its files as they are: {broken}"
-            elif self.lasts(configuration, goal) and not self._exposed(configuration, goal):
+            elif self.lasts(configuration, goal) and not self._rests_on_an_include(configuration, goal):
                 continue
             elif obstacle := self._obstacle(configuration, goal) or self._draft(draft, configuration, goal):
                 edit.obstacles[goal.name] = obstacle
@@ -203,10 +203,11 @@ class ConfigFiles:
             return None
         return module_not_loaded(goal.name, self._server, configuration, self.command_line)
 
-    def _exposed(self, configuration: Configuration, goal: Goal) -> bool:
-        """Return whether a goal that is laxer than `harden`'s baseline depends on a line in an included file.
+    def _rests_on_an_include(self, configuration: Configuration, goal: Goal) -> bool:
+        """Return whether a goal that is laxer than `harden`'s baseline gets its value from an included file.
 
         Hardening another server that shares that file would take the value away.
+        It is False if the command line sets the value, or if the setting's last line is in the main file.
         """
         lines = configuration.all(goal.name)
         included = bool(lines) and lines[-1].path != self.main

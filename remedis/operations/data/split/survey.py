@@ -89,7 +89,10 @@ def has_targets(split: SplitRun) -> Generator[Progress, None, bool]:
 
 
 def _matching_keys(split: SplitRun) -> Iterator[list[bytes]]:
-    """Scan for the keys that match the targets' pattern, and yield them in pages, without the source."""
+    """Scan for the keys that match the targets' pattern, and yield them in pages.
+
+    The key that is being split is left out, also under its retired name.
+    """
     layout = split.layout
     for page in split.keyspace.scan(escape_glob(layout.head) + b"*" + escape_glob(layout.tail)):
         yield [key for key in page.keys if key not in (layout.source, layout.retired)]

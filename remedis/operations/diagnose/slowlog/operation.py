@@ -138,6 +138,7 @@ class Slowlog(Operation[PassOn]):
         """Read the slowlog once, add its entries to the digest, and yield alarms and the step that ships and posts.
 
         `digested` says how far this run has read. Return that cursor, moved past the entries that were read.
+        Only entries past the cursor that earlier runs have stored raise alarms. Those before --since are left out.
         It also yields the counts, and without --ndjson a warning if entries have left the slowlog unseen.
         """
         run_id = server.about.get("run_id", "")

@@ -168,6 +168,7 @@ def _ranking(name: str, column: str, looks: Sequence[Look], part: Callable[[Sour
 
     `part` picks the command, family or client from a source. `column` is the heading for what it picks.
     A row has the share of the time, the calls a second, the time of a call, and the server on which it takes most.
+    Only the top rows are kept. The table "clients" also has each one's connections and machines.
     """
     seconds: dict[str, Counter[str]] = defaultdict(Counter)  # by label, then by host
     calls: dict[str, float] = defaultdict(float)
