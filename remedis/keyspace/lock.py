@@ -253,7 +253,7 @@ class _Lease:
             self._in_use.release()
 
     def close(self) -> None:
-        """Stop renewing, and close the connection."""
+        """Stop renewing and guarding the session's writes, and close the connection, which releases the lock."""
         self._closed.set()
         self._link.session.write_guards.remove(self._guard_write)
         with suppress(OSError):

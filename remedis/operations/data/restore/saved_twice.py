@@ -77,5 +77,5 @@ def _elements(reader: ArchiveReader, parts: Sequence[Part]) -> Iterator[tuple[st
 
 
 def _inwards(batch: Batch) -> list[bytes]:
-    """Return a list batch's elements in the order in which they left the list, the outermost first."""
+    """Return a list batch's elements in the order in which they left the list: from the trimmed end inwards."""
     return in_push_order(batch)[::-1]

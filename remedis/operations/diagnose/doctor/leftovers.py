@@ -89,7 +89,7 @@ def _dead_group(
 ) -> Iterator[Finding]:
     """Yield a warning if a consumer group is behind, and has no consumer or has not read within --since.
 
-    `length` is the stream's number of entries.
+    `length` is the stream's number of entries. Having no consumer counts only on a long stream.
     The remedy is `trim --drop-group --check`.
     """
     server = sample.server

@@ -12,8 +12,9 @@ from remedis.operations.topology.repair.fitness import drawbacks_of
 
 
 def freshest(replicas: Sequence[Member], case: Case) -> Member:
-    """Return the replica that --to names, or else the fittest one that has every write of the others.
+    """Return the replica that --to names, or else one that has every write of the others.
 
+    Among several, it is the one with the least `drawbacks_of`.
     An empty replica counts only if all are empty. Raise Failure if none is seen to have every write, as when one has
     restarted from an AOF, which holds no offset.
     """
