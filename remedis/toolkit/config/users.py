@@ -119,7 +119,7 @@ class ServerUsers:
 
     @property
     def edits_files(self) -> bool:
-        """Whether the users are to be saved by editing the server's files."""
+        """Whether remedis saves the users in the server's files: it can reach them, and --persist is not none."""
         return bool(self.member.host.file_access) and self.persist != "none"
 
     def files(self) -> ConfigFiles:

@@ -135,7 +135,10 @@ def _is_syncing(group: Group) -> bool:
 
 
 def _unannounced(group: Group) -> tuple[str, str] | None:
-    """Return the names of the old and the new primary, if all live Sentinels have missed a hand-over. Else None."""
+    """Return the names of the old and the new primary, if all live Sentinels have missed a hand-over. Else None.
+
+    They have if all name the same server, which is by now a healthy replica of the group's only primary.
+    """
     believed = {group.believed_primary(sentinel) for sentinel in group.live_sentinels}
     old = group.members.get(believed.pop()) if len(believed) == 1 else None
     if old and old.is_healthy and [group.primary_of(old)] == [primary.name for primary in group.primaries]:
