@@ -8,6 +8,8 @@ from tests.support.exact import compare, copy
 from tests.support.proxy import Proxy
 from tests.support.servers import calls, client
 
+pytestmark = pytest.mark.slow
+
 PENDING = 101_000
 CONSUMERS = 15_000  # enough for 1 MB on every server
 HUGE = bytes(2**20)

@@ -11,6 +11,8 @@ from tests.support.fleets import Fleet, Supervisor
 from tests.support.repair import Patient
 from tests.support.servers import client
 
+pytestmark = pytest.mark.slow
+
 KEYS = 500
 
 
