@@ -102,7 +102,7 @@ def test_a_reply_that_no_smaller_batch_would_shorten_leaves_batches_large(server
     db = leave_little_room(server)
     run("trim", server, "--key", "k", "--keep-last", "10", "--budget", "50ms")
     assert db.xlen("k") == 10
-    assert calls(server)["xtrim"] < 100
+    assert calls(server)["xinfo" if server.client.release.version < (7,) else "xinfo|groups"] < 100
 
 
 def test_empty_slots_of_a_full_cache_are_not_listed_one_by_one(sandbox):
