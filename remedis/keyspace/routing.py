@@ -195,7 +195,12 @@ def is_same_term(earlier: str, now: str) -> bool:
 
     A primary forgets whom it followed when it frees its backlog, after an hour without replicas. That loses no write.
     """
-    return now in (earlier, earlier.partition(" ")[0])
+    return now in (earlier, run_id_in(earlier))
+
+
+def run_id_in(term: str) -> str:
+    """Return the run id of the process that a primary's term belongs to."""
+    return term.partition(" ")[0]
 
 
 def _term_of(primary: ReadOnlyServer) -> str:

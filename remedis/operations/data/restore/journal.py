@@ -11,7 +11,7 @@ from remedis.core.text import show
 from remedis.framework.context import PlanContext
 from remedis.keyspace.identity import KeyspaceIdentity
 from remedis.keyspace.identity_index import claim_record_id, create_index, find_record_id
-from remedis.keyspace.routing import is_same_term
+from remedis.keyspace.routing import is_same_term, run_id_in
 from remedis.state.folder import State
 from remedis.toolkit.keys.removal.archive_sources import member_names
 
@@ -130,7 +130,7 @@ class RestoreJournal:
 
     def is_current(self, entry: ArchivedKey, mark: RestorePoint) -> bool:
         """Return whether the key's primary has neither restarted nor changed its role since the mark was saved."""
-        return mark.term.partition(" ")[0] in self._identity.run_ids and is_same_term(mark.term, self._term(entry))
+        return run_id_in(mark.term) in self._identity.run_ids and is_same_term(mark.term, self._term(entry))
 
     def save(self, entry: ArchivedKey, mark: RestorePoint) -> None:
         """Commit `mark` as the key's restore point, after setting its `term` to that of the key's primary."""
