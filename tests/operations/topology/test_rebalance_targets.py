@@ -14,6 +14,15 @@ from tests.support.fleets import program_of
 from tests.support.proxy import Proxy
 
 
+def pair_that_refuses_migrate(sandbox):
+    """Return two primaries that take no key by MIGRATE. The first holds one."""
+    first, second = sandbox.cluster(primaries=2)
+    first.call("SET", key_on(first), 1)
+    for node in (first, second):
+        node.call("ACL", "SETUSER", "default", "-restore-asking")
+    return first, second
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("flags", [[], ["--allow-stall"]])
 def test_a_target_that_hangs_holds_the_source_for_one_timeout(sandbox, tmp_path, flags):
@@ -40,10 +49,7 @@ def test_a_target_that_hangs_holds_the_source_for_one_timeout(sandbox, tmp_path,
 
 @pytest.mark.slow
 def test_a_node_is_drained_though_it_first_gets_the_open_slots_of_a_failed_run(sandbox):
-    source, target = sandbox.cluster(primaries=2)
-    source.call("SET", key_on(source), 1)
-    for node in (source, target):
-        node.call("ACL", "SETUSER", "default", "-restore-asking")
+    source, target = pair_that_refuses_migrate(sandbox)
     assert rebalance(source, "--drain", address(source), "--method", "classic").code == 1
     for node in (source, target):
         node.call("ACL", "SETUSER", "default", "+@all")
@@ -146,10 +152,7 @@ def test_a_node_that_first_gets_open_slots_is_drained_though_another_node_is_dow
 
 @pytest.mark.slow
 def test_a_drain_fails_if_its_node_seems_to_lead_another_shard(sandbox):
-    node, other = sandbox.cluster(primaries=2)
-    node.call("SET", key_on(node), 1)
-    for each in (node, other):
-        each.call("ACL", "SETUSER", "default", "-restore-asking")
+    node, other = pair_that_refuses_migrate(sandbox)
     drain = ["--drain", address(node), "--method", "classic"]
     assert rebalance(other, *drain).code == 1
     for each in (node, other):
